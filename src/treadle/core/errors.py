@@ -1,0 +1,73 @@
+"""The errors that Treadle raises. Each message says what happened, where, and what to do."""
+
+from typing import Literal
+
+
+class TreadleError(Exception):
+    """A fault whose message is fit to show without a traceback."""
+
+
+class ConfigError(TreadleError):
+    """An agent, option or file is wrong. No run starts."""
+
+
+class StoreError(TreadleError):
+    """The journal cannot be read or written. Nothing runs unrecorded, so the driver stops."""
+
+
+class NotFound(TreadleError):
+    """No run or request has this id, or several share this prefix."""
+
+
+class AlreadyDecided(TreadleError):
+    """The request was decided, or withdrawn, before this decision arrived."""
+
+
+class Expired(TreadleError):
+    """The request ran out of time before this decision arrived."""
+
+
+class RunBusy(TreadleError):
+    """Another driver holds the run."""
+
+
+class RunLost(TreadleError):
+    """Another driver took the run over, so this one may not write or start a tool."""
+
+
+class JournalError(TreadleError):
+    """An event cannot follow the ones before it."""
+
+
+class ToolError(Exception):
+    """Raise this in a tool to give the model exactly this message as an error."""
+
+
+class ToolSourceError(TreadleError):
+    """A source of tools, such as an MCP server, could not start."""
+
+
+ModelFault = Literal[
+    "unavailable",  # overload, outage, rate limit, timeout, cut stream: retried, then the next model
+    "auth",  # bad key
+    "quota",  # spent credit
+    "overflow",  # the request does not fit the context window
+    "rejected",  # any other request that would fail the same way again
+]
+
+
+class ModelError(TreadleError):
+    """One attempt to get a reply failed."""
+
+    def __init__(
+        self,
+        message: str,
+        fault: ModelFault = "rejected",
+        *,
+        retry_after: float | None = None,
+        window: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.fault = fault
+        self.retry_after = retry_after  # seconds, when the server named a delay
+        self.window = window  # tokens, when an overflow error named the window

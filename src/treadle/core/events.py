@@ -1,0 +1,208 @@
+"""The events of a journal, and the live ones that are passed on and never stored."""
+
+from typing import Any, Literal
+
+from treadle.core.errors import ModelFault
+from treadle.core.messages import Call, Content, Record, Reply, Status, Usage
+from treadle.core.outcomes import Decision, Done, NotDone, Request
+from treadle.core.setup import Setup
+
+FORMAT = 1
+
+
+class _Event(Record, frozen=True, kw_only=True):
+    at: float = 0.0  # seconds since the epoch, stamped by the driver
+
+
+class Started(_Event, frozen=True, tag="started"):
+    """The first event of every journal."""
+
+    run: str
+    agent: str
+    workspace: str = ""
+    ancestors: tuple[str, ...] = ()  # for a sub-agent: the root first, the parent last
+    call: str | None = None  # the parent's call that started it
+    scope: str | None = None  # whose memory it uses; None is the agent's own
+    labels: dict[str, str] = {}  # noqa: RUF012
+
+
+class Configured(_Event, frozen=True, tag="configured"):
+    """The agent's setup: at the start, and whenever it differs from the last one."""
+
+    setup: Setup
+
+
+class Resumed(_Event, frozen=True, tag="resumed"):
+    """A new driver took the run. Calls that were running are now lost."""
+
+
+class Said(_Event, frozen=True, tag="said"):
+    """A person's message. The model sees it at its next turn."""
+
+    content: tuple[Content, ...]
+
+
+class Noticed(_Event, frozen=True, tag="noticed"):
+    """The harness tells the model something."""
+
+    topic: str
+    text: str
+
+
+class Replied(_Event, frozen=True, tag="replied"):
+    """One turn."""
+
+    reply: Reply
+
+
+class ModelFailed(_Event, frozen=True, tag="model_failed"):
+    """No reply came, after every retry and fallback; or the run's time ran out first."""
+
+    fault: ModelFault | Literal["time"]
+    message: str
+    window: int | None = None
+    usage: Usage | None = None  # of a reply that had to be thrown away
+
+
+class Gated(_Event, frozen=True, tag="gated"):
+    call: str
+    verdict: Literal["allow", "ask", "deny"]
+    by: str  # the rule, policy, person or default behind it
+    preview: str = ""
+
+
+class Requested(_Event, frozen=True, tag="requested"):
+    request: Request
+
+
+class Decided(_Event, frozen=True, tag="decided"):
+    request: str
+    decision: Decision | None = None  # None: it expired
+
+
+class CallStarted(_Event, frozen=True, tag="call_started"):
+    """On disk before the tool runs."""
+
+    call: str
+
+
+class CallFinished(_Event, frozen=True, tag="call_finished"):
+    call: str
+    content: tuple[Content, ...]  # whole, however little of it the model is shown
+    status: Status = "ok"
+    loads: tuple[str, ...] = ()  # deferred tools to show from now on
+    signal: Literal["give_up", "accept"] | None = None
+
+
+class CallParked(_Event, frozen=True, tag="call_parked"):
+    """A call's sub-agent stopped short. The call starts again when the run is resumed or woken."""
+
+    call: str
+    outcome: NotDone
+
+
+class Delegated(_Event, frozen=True, tag="delegated"):
+    """A flow hands the next piece of work to one of its agents."""
+
+    call: Call
+
+
+class Charged(_Event, frozen=True, tag="charged"):
+    """All that a sub-agent or a sampling server has used so far. A total, so repeating it is harmless."""
+
+    source: str
+    usage: Usage
+
+
+class Capped(_Event, frozen=True, tag="capped"):
+    """The budget that this sub-agent shares with an ancestor is spent."""
+
+    reason: str
+
+
+class Woken(_Event, frozen=True, tag="woken"):
+    """A descendant has mail."""
+
+
+class CancelRequested(_Event, frozen=True, tag="cancel_requested"):
+    by: str = ""
+
+
+class Cleared(_Event, frozen=True, tag="cleared"):
+    """Tool results in the first `upto` messages left the view."""
+
+    upto: int
+
+
+class Compacted(_Event, frozen=True, tag="compacted"):
+    """A summary replaced the first `upto` messages, except the user's own."""
+
+    upto: int
+    summary: str
+    usage: Usage
+
+
+class SummedUp(_Event, frozen=True, tag="summed_up"):
+    """The model's account of unfinished work, as the budget ran out."""
+
+    text: str
+    usage: Usage
+
+
+class Checked(_Event, frozen=True, tag="checked"):
+    """An answer was held against the output type and `done_when`."""
+
+    failure: str | None = None
+    output: Any = None  # the parsed answer, where there is an output type
+    review: bool = False  # a person must see it first
+
+
+class Noted(_Event, frozen=True, tag="noted"):
+    """For the record only: a warning, or what happened inside a call. The model does not see it."""
+
+    topic: str
+    text: str
+    call: str | None = None
+
+
+class Stopped(_Event, frozen=True, tag="stopped"):
+    outcome: Done[Any] | NotDone
+
+
+Event = (
+    Started | Configured | Resumed | Said | Noticed | Replied | ModelFailed | Gated | Requested | Decided
+    | CallStarted | CallFinished | CallParked | Delegated | Charged | Capped | Woken | CancelRequested
+    | Cleared | Compacted | SummedUp | Checked | Noted | Stopped
+)  # fmt: skip
+
+
+class Asking(Record, frozen=True, tag="asking"):
+    """The model is being asked for turn `turn`."""
+
+    turn: int
+
+
+class Delta(Record, frozen=True, tag="delta"):
+    """A piece of a reply, as it arrives."""
+
+    text: str
+    thought: bool = False
+
+
+class Retrying(Record, frozen=True, tag="retrying"):
+    """An attempt failed. Its deltas are void."""
+
+    message: str
+    delay: float = 0.0
+
+
+class Progress(Record, frozen=True, tag="progress"):
+    """Slow work reports in: a download, a model that is loading, or a call."""
+
+    message: str
+    done: float | None = None
+    total: float | None = None
+    call: str | None = None
+
+
+Live = Asking | Delta | Retrying | Progress

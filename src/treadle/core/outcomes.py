@@ -1,0 +1,117 @@
+"""How a run stands when its driver lets go. Only `Done` has an output."""
+
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from treadle.core.messages import NO_USAGE, Record, Usage
+
+T = TypeVar("T")
+
+RequestKind = Literal["approval", "question", "uncertain", "review"]
+Verb = Literal["approve", "deny", "answer", "reject", "retry", "escalate"]
+
+VERBS: dict[RequestKind, tuple[Verb, ...]] = {
+    "approval": ("approve", "deny"),
+    "uncertain": ("approve", "deny"),
+    "question": ("answer", "deny"),
+    "review": ("approve", "reject", "retry", "escalate"),
+}
+
+
+class Request(Record, frozen=True):
+    """Something that only a person can settle."""
+
+    id: str
+    kind: RequestKind
+    run: str
+    agent: str = ""
+    call: str | None = None
+    tool: str | None = None
+    arguments: dict[str, Any] = {}  # noqa: RUF012
+    text: str = ""  # the question, the answer under review, or why a person is needed
+    preview: str = ""  # what the call would do, such as a unified diff
+    reviewer: str | None = None  # who it was escalated to
+    created: float = 0.0
+    expires: float | None = None
+
+
+class Decision(Record, frozen=True):
+    """A person's reply to a request."""
+
+    verb: Verb
+    text: str = ""  # the answer, the reason or the note
+    by: str = ""
+    always: bool = False  # approve this tool for the rest of the run
+    to: str | None = None  # the reviewer to escalate to
+
+
+class _Outcome(Record, frozen=True, kw_only=True, tag_field="outcome"):
+    name: ClassVar[str]
+    exit_code: ClassVar[int]
+
+    run: str = ""
+    agent: str = ""
+    turns: int = 0
+    usage: Usage = NO_USAGE  # includes sub-agents
+
+
+class Done(_Outcome, Generic[T], frozen=True, tag="done"):
+    """The model finished, and every check and review passed."""
+
+    name = "done"
+    exit_code = 0
+
+    output: T
+
+
+class _NotDone(_Outcome, frozen=True):
+    reason: str | None = None  # one word, for programs
+    detail: str = ""  # what happened and what to do, for people
+    partial: str | None = None  # the text so far, which is not an answer
+
+
+class Failed(_NotDone, frozen=True, tag="failed"):
+    """A model or a source of tools could not be used."""
+
+    name = "failed"
+    exit_code = 1
+
+
+class Waiting(_NotDone, frozen=True, tag="waiting"):
+    """The run is parked until a person settles its requests, or its sub-agents'."""
+
+    name = "waiting"
+    exit_code = 3
+
+    requests: tuple[Request, ...] = ()
+
+
+class Incomplete(_NotDone, frozen=True, tag="incomplete"):
+    """The model stopped without a usable answer."""
+
+    name = "incomplete"
+    exit_code = 4
+
+
+class Limited(_NotDone, frozen=True, tag="limit"):
+    """The budget ran out. Resuming with a higher limit goes on."""
+
+    name = "limit"
+    exit_code = 5
+
+
+class Refused(_NotDone, frozen=True, tag="refused"):
+    """The model, admission or a reviewer said no."""
+
+    name = "refused"
+    exit_code = 6
+
+
+class Cancelled(_NotDone, frozen=True, tag="cancelled"):
+    """A person or a signal stopped the run."""
+
+    name = "cancelled"
+    exit_code = 130
+
+
+NotDone = Failed | Waiting | Incomplete | Limited | Refused | Cancelled
+Outcome = Done[T] | NotDone

@@ -1,0 +1,122 @@
+"""A store keeps journals. It is shared by threads, event loops and processes.
+
+Only the driver that holds a run's lease appends to it. Everyone else posts mail (a message, a decision,
+a cancel), which that driver, or the next one, moves into the journal.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
+
+from treadle.core.events import Event
+from treadle.core.outcomes import Request
+from treadle.core.summary import Summary
+
+
+class Lease(Struct, frozen=True):
+    """One driver's hold on one run. Each claim has a new token."""
+
+    run: str
+    token: str
+
+
+class Mail(Struct, frozen=True):
+    id: int
+    event: Event
+
+
+class Query(Struct, frozen=True):
+    """Which runs to list, newest first."""
+
+    agent: str | None = None
+    outcome: str | None = None  # an outcome's name, or "running" for none yet
+    search: str | None = None  # every word occurs in the run's journal, or a descendant's
+    since: float | None = None  # created at or after
+    until: float | None = None  # created before
+    limit: int = 50
+    offset: int = 0
+
+
+class Memory(Protocol):
+    """The notes of one scope. Saving under an old key replaces its note."""
+
+    async def save(self, key: str, text: str) -> None: ...
+
+    async def search(self, query: str, limit: int = 10) -> list[tuple[str, str]]:
+        """Keys and notes, best match first. A blank query gives the latest."""
+
+    async def forget(self, key: str) -> bool: ...
+
+
+class Store(Protocol):
+    """Every method may raise `StoreError`."""
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The files that hold it, if any, including those that may appear later."""
+
+    async def create(self, events: Sequence[Event], summary: Summary) -> bool:
+        """Durably record a run that nobody drives yet. False, and no change, if the id exists."""
+
+    async def begin(self, events: Sequence[Event], summary: Summary) -> Lease | None:
+        """Record a run and claim it in one step. None, and no change, if the id exists."""
+
+    async def claim(self, run: str) -> tuple[Lease, Sequence[Mail]]:
+        """Take a run whose driver is gone or dead. Raises `RunBusy` or `NotFound`."""
+
+    async def append(
+        self,
+        lease: Lease,
+        seq: int,
+        events: Sequence[Event],
+        summary: Summary,
+        *,
+        taken: Sequence[int] = (),
+        sync: bool = True,
+        release: bool = False,
+    ) -> Sequence[Mail]:
+        """In one transaction: add `events` after the first `seq`, drop `taken` mail, and return the rest.
+
+        Raises `RunLost` unless the lease still holds and the journal has exactly `seq` events.
+        Without `sync` the write survives a crash of the process, but perhaps not a power cut.
+        `release` gives up the lease, but only when no mail is left, so that none is stranded.
+        """
+
+    async def release(self, lease: Lease) -> None:
+        """Give up a lease whatever the mail. Never raises; the lease is void even if nothing can be written."""
+
+    async def post(self, mail: Mapping[str, Event]) -> None:
+        """Durably leave one event for each of these runs, all or none.
+
+        A `Decided` closes its request in the same transaction, or raises `NotFound`, `Expired` or
+        `AlreadyDecided`.
+        """
+
+    def watch(self, run: str, wake: Callable[[], None]) -> AbstractContextManager[None]:
+        """Call `wake` on this event loop soon after `run` gets mail from any process."""
+
+    async def events(self, run: str, after: int = 0) -> list[Event]:
+        """The journal, without its first `after` events. Raises `NotFound`."""
+
+    async def summary(self, prefix: str) -> Summary:
+        """The run with this id or unique prefix. Raises `NotFound`."""
+
+    async def runs(self, query: Query) -> list[Summary]:
+        """Root runs."""
+
+    async def descendants(self, run: str) -> list[Summary]:
+        """Every run below this one, oldest first."""
+
+    async def request(self, prefix: str) -> Request:
+        """The request, open or not, with this id or unique prefix. Raises `NotFound`."""
+
+    async def inbox(self, limit: int = 200, offset: int = 0) -> list[Request]:
+        """Requests that are open and have not expired, oldest first."""
+
+    async def driven(self, run: str) -> bool:
+        """Whether a live driver holds the run."""
+
+    def memory(self, scope: str) -> Memory: ...

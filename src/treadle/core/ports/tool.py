@@ -1,0 +1,112 @@
+"""A tool executes, and knows nothing of the model."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from msgspec import Struct
+
+from treadle.core.messages import Content, Reply, Status, Text, ToolSpec, View
+from treadle.core.outcomes import Outcome
+from treadle.core.ports.store import Memory
+
+Arguments = dict[str, Any]
+
+
+class Output(Struct, frozen=True):
+    """What a call returns. `status="unknown"` says that it was lost and may have had effects."""
+
+    content: tuple[Content, ...]
+    status: Status = "ok"
+    loads: tuple[str, ...] = ()
+    signal: Literal["give_up", "accept"] | None = None
+
+    @classmethod
+    def of(cls, text: str, status: Status = "ok") -> "Output":
+        return cls((Text(text),), status)
+
+
+class Subjects(Struct, frozen=True):
+    """What a rule's pattern, as in `shell(git *)`, is matched against."""
+
+    parts: tuple[str, ...]  # `allow` must cover every one; `deny` and `ask` need only one
+    aliases: tuple[str, ...] = ()  # other spellings, which only `deny` and `ask` look at
+    unclear: bool = False  # the call could not be fully read, so no pattern can vouch for it
+
+
+class Context(Protocol):
+    """What a tool may know of its call. Annotate a parameter with this type to be given it."""
+
+    @property
+    def run(self) -> str: ...
+
+    @property
+    def call(self) -> str: ...
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same for every attempt at this call, and different for every other call."""
+
+    @property
+    def deps(self) -> Any:
+        """Whatever the caller passed as `deps`."""
+
+    @property
+    def workspace(self) -> Path: ...
+
+    @property
+    def memory(self) -> Memory:
+        """The notes of this run's scope, and no other's."""
+
+    def progress(self, message: str, done: float | None = None, total: float | None = None) -> None:
+        """Tell whoever is watching. Safe from any thread."""
+
+    async def ask(self, question: str) -> str | None:
+        """Ask a person now. None if they decline or nobody is there: an open call cannot park."""
+
+    async def sample(self, name: str, view: View) -> Reply:
+        """Use the run's model, gated as the tool `name` and charged to the run. Raises `ToolError`."""
+
+    async def dispatch(self, agent: Any, task: str, *, key: str | None = None) -> Outcome[Any]:
+        """Run an `Agent` as a durable child. Repeating the call finds the same child again."""
+
+
+class Tool(Struct, frozen=True):
+    """`validate`, `subjects` and `preview` run before the gate and have no effects.
+
+    Any of the four may raise `ToolError`, which becomes the call's result.
+    """
+
+    spec: ToolSpec
+    call: Callable[[Arguments, Context], Awaitable[Output]]
+    validate: Callable[[Arguments], object] | None = None
+    subjects: Callable[[Arguments], Subjects] | None = None
+    preview: Callable[[Arguments], str] | None = None
+    timeout: float | None = None  # in place of the agent's `tool_time`
+
+
+class Site(Struct, frozen=True):
+    """Where a run's tools work."""
+
+    workspace: Path
+    warn: Callable[[str], None]  # for the person: journalled and shown
+    hidden: tuple[Path, ...] = ()  # Treadle's own files, which no tool may touch
+
+
+class Toolbox(Protocol):
+    @property
+    def tools(self) -> Sequence[Tool]:
+        """Read before each turn. Return the same object until the list changes."""
+
+    @property
+    def instructions(self) -> str:
+        """Added to the agent's own."""
+
+
+@runtime_checkable
+class Toolset(Protocol):
+    """Tools that own a lifetime or depend on the site. Constructing one starts nothing."""
+
+    def open(self, site: Site) -> AbstractAsyncContextManager[Toolbox]:
+        """Raises `ConfigError` when it can never work here, and `ToolSourceError` when it fails now."""

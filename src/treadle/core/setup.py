@@ -1,0 +1,47 @@
+"""An agent as the journal knows it: enough to decide every step and rebuild every request."""
+
+from typing import Any
+
+from treadle.core.messages import Record, Settings, ToolSpec
+
+
+class Limits(Record, frozen=True, forbid_unknown_fields=True):
+    """What one task may use. Times are seconds, cost is US dollars, and None is no limit."""
+
+    turns: int | None = 50
+    tokens: int | None = None
+    cost: float | None = None
+    time: float | None = None  # waiting for a person does not count
+    tool_time: float | None = 600.0  # for each call
+    wait_time: float | None = None  # until a request to a person expires
+    depth: int = 3  # levels of sub-agents below this one
+    children: int = 200  # sub-agents that one task may start
+
+
+class Flow(Record, frozen=True):
+    """A fixed order of agents in place of a model: a pipeline, or with `peers` a shared thread."""
+
+    agents: tuple[str, ...]
+    peers: bool = False
+    rounds: int | None = None
+    accept: str | None = None  # the peer that is given the accept tool
+
+
+class Origin(Record, frozen=True):
+    """How another process rebuilds the agent: a file, and the options that overrode it."""
+
+    file: str | None = None
+    options: dict[str, Any] = {}  # noqa: RUF012
+
+
+class Setup(Record, frozen=True):
+    models: tuple[str, ...] = ()
+    instructions: str = ""
+    tools: tuple[ToolSpec, ...] = ()
+    settings: Settings = Settings()
+    limits: Limits = Limits()
+    window: int | None = None
+    output: dict[str, Any] | None = None
+    checked: bool = False  # `done_when` must pass
+    flow: Flow | None = None
+    origin: Origin | None = None  # None for an agent that exists only in a program

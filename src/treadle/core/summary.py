@@ -1,0 +1,56 @@
+"""A run in one row: the projection that stores keep for listing, and can rebuild from the journal."""
+
+from typing import Any
+
+from treadle.core.messages import NO_USAGE, Record, Usage
+from treadle.core.outcomes import Done, NotDone, Request
+
+
+class Summary(Record, frozen=True):
+    run: str
+    agent: str
+    title: str = ""  # the start of the first message
+    ancestors: tuple[str, ...] = ()
+    labels: dict[str, str] = {}  # noqa: RUF012
+    created: float = 0.0
+    updated: float = 0.0
+    elapsed: float = 0.0  # seconds of work, without waiting for people
+    turns: int = 0
+    usage: Usage = NO_USAGE  # includes sub-agents
+    outcome: Done[Any] | NotDone | None = None
+    requests: tuple[Request, ...] = ()  # open, and this run's own
+
+    @property
+    def root(self) -> str:
+        return self.ancestors[0] if self.ancestors else self.run
+
+    @property
+    def parent(self) -> str | None:
+        return self.ancestors[-1] if self.ancestors else None
+
+
+def report(summary: Summary) -> dict[str, Any]:
+    """The JSON object for a run, the same on the command line and over HTTP."""
+    outcome, usage = summary.outcome, summary.usage
+    short = None if outcome is None or isinstance(outcome, Done) else outcome
+    requests: tuple[Request, ...] = getattr(outcome, "requests", summary.requests)
+    return {
+        "run": summary.run,
+        "agent": summary.agent,
+        "outcome": outcome.name if outcome else None,
+        "reason": short.reason if short else None,
+        "detail": short.detail if short else None,
+        "output": outcome.output if isinstance(outcome, Done) else None,
+        "partial": short.partial if short else None,
+        "turns": summary.turns,
+        "usage": {name: getattr(usage, name) for name in usage.__struct_fields__},
+        "requests": [report_request(request) for request in requests],
+        "title": summary.title,
+        "parent": summary.parent,
+        "created": summary.created,
+        "updated": summary.updated,
+    }
+
+
+def report_request(request: Request) -> dict[str, Any]:
+    return {name: getattr(request, name) for name in request.__struct_fields__}
