@@ -1,0 +1,23 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+PROVIDERS = ("ANTHROPIC_", "OPENAI_", "AZURE_OPENAI_", "GEMINI_", "GOOGLE_API", "OPENROUTER_", "OLLAMA_", "OTEL_")
+
+
+@pytest.fixture(autouse=True)
+def own_environment(request, tmp_path_factory, monkeypatch):
+    """No test sees the developer's keys, or touches their store."""
+    if not request.node.get_closest_marker("live"):
+        for name in [name for name in os.environ if name.startswith(PROVIDERS)]:
+            monkeypatch.delenv(name)
+    monkeypatch.delenv("TREADLE_MODEL", raising=False)
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("XDG_DATA_HOME", str(home))
+    monkeypatch.setenv("TREADLE_STORE", str(home / "journal.db"))
