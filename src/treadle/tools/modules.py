@@ -1,0 +1,87 @@
+"""Import a user's Python file by its path, as it is on disk now."""
+
+import sys
+import threading
+import traceback
+import zlib
+from importlib import invalidate_caches
+from os import PathLike, fsencode
+from pathlib import Path
+from types import ModuleType
+
+from treadle.core.errors import ConfigError
+from treadle.core.text import decode
+
+_lock = threading.RLock()  # `sys.path` and `sys.modules` belong to the whole process
+_loaded: dict[Path, tuple[bytes, ModuleType]] = {}
+_siblings: dict[str, tuple[Path, dict[Path, int]]] = {}  # top-level name: its folder, and its files' times
+
+
+def load_module(path: str | PathLike[str]) -> ModuleType:
+    """The same module for as long as the file and its siblings stay the same."""
+    file = Path(path).resolve()
+    try:
+        source = file.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    with _lock:
+        edited = _drop_siblings(file.parent)
+        if edited or file not in _loaded or _loaded[file][0] != source:
+            _loaded[file] = source, _execute(file, source)
+        return _loaded[file][1]
+
+
+def _execute(file: Path, source: bytes) -> ModuleType:
+    module = ModuleType(f"treadle_{file.stem.replace('.', '_')}_{zlib.crc32(fsencode(file)):08x}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module  # dataclasses and type hints look it up
+    before, folder, cached = set(sys.modules), str(file.parent), sys.dont_write_bytecode
+    sys.path.insert(0, folder)
+    sys.dont_write_bytecode = True  # a .pyc file misses an edit of equal length within one second
+    invalidate_caches()
+    try:
+        text = source if b"coding" in source[:200] else decode(source, file)
+        exec(compile(text, file, "exec", dont_inherit=True), vars(module))
+    except SyntaxError as error:
+        raise ConfigError(f"{error.filename or file}:{error.lineno}: {error.msg}") from None
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(file)]
+        if not lines and isinstance(error, ConfigError):
+            raise
+        where = f"{file}:{lines[-1]}" if lines else file
+        raise ConfigError(f"{where}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.dont_write_bytecode = cached
+        sys.path.remove(folder)
+        if folder not in sys.path:
+            sys.path.append(folder)  # for imports inside functions, and last so that it shadows nothing
+        _note_siblings(file.parent, set(sys.modules) - before)
+    return module
+
+
+def _note_siblings(folder: Path, names: set[str]) -> None:
+    for name in names:
+        top, file = name.partition(".")[0], Path(getattr(sys.modules.get(name), "__file__", None) or "")
+        if file == folder / f"{top}.py" or file.is_relative_to(folder / top):
+            _siblings.setdefault(top, (folder, {}))[1][file] = _modified(file)
+
+
+def _drop_siblings(folder: Path) -> bool:
+    """Forget siblings that were edited, or that another folder's would be mistaken for. True if edited."""
+    edited = any(
+        _modified(file) != time
+        for home, files in _siblings.values()
+        if home == folder
+        for file, time in files.items()
+    )
+    for top, (home, _) in list(_siblings.items()):
+        if edited if home == folder else (folder / f"{top}.py").exists() or (folder / top).is_dir():
+            del _siblings[top]
+            for name in [name for name in sys.modules if name.partition(".")[0] == top]:
+                del sys.modules[name]
+    return edited
+
+
+def _modified(file: Path) -> int:
+    return file.stat().st_mtime_ns if file.exists() else 0

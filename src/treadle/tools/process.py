@@ -1,0 +1,142 @@
+"""Run a command for a bounded time, keep a bounded part of its output, and leave nothing behind."""
+
+import asyncio
+import os
+import re
+import shutil
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import cast
+
+from treadle.tools.results import clean
+
+TIMED_OUT = 124  # as timeout(1) says it
+NOT_STARTED = 127
+
+_SECRET_NAME = re.compile(
+    r"^(TREADLE|ANTHROPIC|OPENAI|AZURE_OPENAI|GEMINI|OPENROUTER)_"
+    r"|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|APIKEY|(TOKEN|(^|_)(KEY|PASS|PAT))S?($|_)|^OTEL_.*HEADERS$",
+    re.IGNORECASE,
+)
+_PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
+
+
+async def run_command(
+    command: str | Sequence[str],
+    cwd: str | os.PathLike[str],
+    timeout: float | None,
+    *,
+    stdin: bytes | None = None,
+    env: Mapping[str, str] | None = None,
+    limit: int = 1_000_000,
+) -> tuple[int, str]:
+    """The exit code, and the first and last of `limit` bytes of standard output and error together.
+
+    A string goes to the shell. The environment is ours without its secrets, plus `env`. Whatever the
+    command started is killed when it exits, times out or is cancelled.
+    """
+    argv = shell_argv(command) if isinstance(command, str) else command
+    try:
+        transport, capture = await asyncio.get_running_loop().subprocess_exec(
+            lambda: _Capture(limit),
+            *argv,
+            cwd=cwd,
+            env=_environment() | dict(env or {}),
+            stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # its own process group, with no terminal to prompt on
+        )
+    except (OSError, ValueError) as error:
+        return NOT_STARTED, f"The command could not start: {error}"
+    try:
+        with _watched(transport.get_pid()):
+            if stdin is not None:
+                pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
+                pipe.write(stdin)
+                pipe.close()
+            in_time, _ = await asyncio.wait([capture.exited], timeout=timeout)
+    finally:
+        try:
+            # A daemon that left the group may hold the pipe open for ever.
+            await asyncio.wait([capture.exited, capture.drained], timeout=1)
+        finally:
+            transport.close()
+    if not in_time:
+        return TIMED_OUT, f"{capture.text()}\n[Killed after {timeout:g} s.]".lstrip("\n")
+    code = transport.get_returncode() or 0
+    return code if code >= 0 else 128 - code, capture.text()
+
+
+def shell_argv(command: str) -> list[str]:
+    if bash := shutil.which("bash"):
+        return [bash, "-c", "--", command]
+    return ["/bin/sh", "-c", command] if os.name == "posix" else ["cmd", "/c", command]
+
+
+def _environment() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("GIT_CONFIG_KEY_")  # names of settings, and git fails without them
+        or not (_SECRET_NAME.search(name) or _PASSWORD_IN_URL.search(value))
+    }
+
+
+@contextmanager
+def _watched(group: int) -> Iterator[None]:
+    """Kill a process group on the way out, even if the way out is our own `kill -9`."""
+    if os.name != "posix":
+        try:
+            yield
+        finally:
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(group)], capture_output=True)
+        return
+    watcher = None
+    try:
+        # Its input ends only when this process does.
+        watcher = subprocess.Popen(
+            ["/bin/sh", "-c", 'read -r _; kill -s KILL -- "-$0"', str(group)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={},
+            start_new_session=True,
+        )
+        yield
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, signal.SIGKILL)
+        if watcher:
+            with watcher:
+                watcher.kill()
+
+
+class _Capture(asyncio.SubprocessProtocol):
+    def __init__(self, limit: int) -> None:
+        loop = asyncio.get_running_loop()
+        self.exited: asyncio.Future[None] = loop.create_future()
+        self.drained: asyncio.Future[None] = loop.create_future()
+        self._half = max(limit // 2, 1)
+        self._head, self._tail = bytearray(), bytearray()
+        self._size = 0
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self._size += len(data)
+        room = self._half - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        del self._tail[: -self._half]
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 1:
+            self.drained.set_result(None)
+
+    def process_exited(self) -> None:
+        self.exited.set_result(None)
+
+    def text(self) -> str:
+        dropped = self._size - len(self._head) - len(self._tail)
+        gap = f"\n[{dropped:,} bytes of output were dropped here.]\n".encode() if dropped else b""
+        return clean((self._head + gap + self._tail).decode("utf-8", "replace"))

@@ -1,0 +1,191 @@
+"""A function's parameters and docstring, as a schema and a check of arguments."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType, SimpleNamespace
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from treadle.core.errors import ConfigError, ToolError
+from treadle.core.ports.tool import Arguments, Context
+from treadle.core.text import shorten, suggest
+from treadle.tools.schemas import Schema
+from treadle.tools.shape import Shape, shape_of
+
+_PARAMETER_DOCS = re.compile(r"^\s*((Args|Arguments|Parameters|Params):?\s*$|[:@]param\b)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Signature:
+    description: str
+    schema: Schema
+    shapes: dict[str, Shape[Any]]
+    others: Shape[Any] | None  # for `**kwargs`
+    contexts: tuple[str, ...]
+    defaults: dict[str, Callable[[], Any]]  # those that calling the function would not fill in
+    positional: tuple[str, ...]  # positional-only
+
+    def convert(self, arguments: Arguments) -> Arguments:
+        """Typed values for `arguments`. Raises `ToolError` with every fault, so one retry can fix them."""
+        values = {}
+        faults = [
+            f"'{name}' is missing." for name in self.schema.get("required", ()) if name not in arguments
+        ]
+        for name, value in arguments.items():
+            shape = self.shapes.get(name, self.others)
+            if shape is None or name in self.contexts:
+                faults.append(f"There is no argument '{shorten(name, 60)}'.{suggest(name, self.shapes)}")
+                continue
+            try:
+                values[name] = shape.convert(value)
+            except ToolError as error:
+                faults.append(f"'{name}': {str(error).replace('`$', f'`{name}').rstrip('.')}.")
+        if faults:
+            takes = ", ".join(self.shapes) or "no arguments"
+            raise ToolError(f"Invalid arguments. {' '.join(faults[:10])} This tool takes: {takes}.")
+        return values
+
+    def bind(self, function: Callable[..., Any], arguments: Arguments, context: Context) -> "partial[Any]":
+        values = self.convert(arguments)
+        for name in self.contexts:
+            values[name] = context
+        for name, default in self.defaults.items():
+            if name not in values:
+                values[name] = default()
+        return partial(function, *[values.pop(name) for name in self.positional], **values)
+
+
+def signature_of(function: Callable[..., Any]) -> Signature:
+    inner, bound = unwrap(function)
+    description, notes = _read_docstring(inspect.getdoc(inner) or inspect.getdoc(_owner(inner)) or "")
+    try:
+        listed = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
+    except (TypeError, ValueError):
+        raise ConfigError("its parameters cannot be read. Wrap it in a function of your own.") from None
+    schema: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
+    shapes, others, contexts, defaults = {}, None, [], {}
+    for parameter in (p for p in listed if p.kind is not p.VAR_POSITIONAL):
+        name, hint = parameter.name, _hint(parameter, inner)
+        if hint is Context or Context in get_args(hint):
+            contexts.append(name)
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            others = _shape(name, hint)
+            schema["additionalProperties"] = _nest(others.schema, schema) or True
+        else:
+            hint, default = _default(parameter, hint)
+            shapes[name] = _shape(name, hint)
+            extra = _annotations(parameter, hint, notes)
+            schema["properties"][name] = _nest(shapes[name].schema, schema) | extra
+            if default is None:
+                schema.setdefault("required", []).append(name)
+            elif parameter.kind is parameter.POSITIONAL_ONLY or _is_field(parameter.default):
+                defaults[name] = default
+    positional = tuple(p.name for p in listed if p.kind is p.POSITIONAL_ONLY)
+    return Signature(description, schema, shapes, others, tuple(contexts), defaults, positional)
+
+
+def unwrap(function: Any) -> tuple[Any, set[str]]:
+    """What is finally called, and the arguments that partials fixed, which the model may not see or change."""
+    bound: set[str] = set()
+    while isinstance(function := inspect.unwrap(function, stop=inspect.ismethod), partial):
+        bound |= function.keywords.keys()
+        function = function.func
+    if not inspect.isroutine(function) and not inspect.isclass(function):
+        function = function.__call__
+    return function, bound
+
+
+def _owner(inner: Any) -> Any:
+    return type(inner.__self__) if inner.__name__ == "__call__" else inner
+
+
+def _hint(parameter: inspect.Parameter, inner: Any) -> Any:
+    """One annotation at a time, so that a name which only the return type uses may be missing."""
+    if parameter.annotation is parameter.empty:
+        return type(parameter.default) if type(parameter.default) in (str, bool) else Any
+    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    inner = inspect.unwrap(inner)
+    names = getattr(inner, "__globals__", None) or vars(sys.modules.get(inner.__module__, sys))
+    try:
+        return get_type_hints(holder, names, _enclosing(inner), include_extras=True)["hint"]
+    except Exception as error:
+        raise ConfigError(
+            f"the type of '{parameter.name}' cannot be read ({error}). "
+            "Define or import it at the top of the module, outside `if TYPE_CHECKING`."
+        ) from None
+
+
+def _enclosing(inner: Any) -> dict[str, Any]:
+    """The local names of the function that defines `inner`, while it is still running."""
+    code = getattr(inner, "__code__", None)
+    frame: FrameType | None = sys._getframe() if "<locals>" in inner.__qualname__ else None
+    while frame and not any(constant is code for constant in frame.f_code.co_consts):
+        frame = frame.f_back
+    return dict(frame.f_locals) if frame else {}
+
+
+def _is_field(default: object) -> bool:
+    return type(default).__module__ == "pydantic.fields"
+
+
+def _default(parameter: inspect.Parameter, hint: Any) -> tuple[Any, Callable[[], Any] | None]:
+    value = parameter.default
+    if _is_field(value):
+        make = partial(value.get_default, call_default_factory=True)
+        return Annotated[hint, value], None if value.is_required() else make
+    return hint, None if value is parameter.empty else lambda: value
+
+
+def _shape(name: str, hint: Any) -> Shape[Any]:
+    try:
+        return shape_of(hint)
+    except ConfigError as error:
+        raise ConfigError(f"parameter '{name}': {error}") from None
+
+
+def _nest(part: Schema, whole: Schema) -> Schema:
+    """References start at the root, so definitions move there."""
+    if "$defs" in part:
+        whole.setdefault("$defs", {}).update(part["$defs"])
+    return {key: value for key, value in part.items() if key != "$defs"}
+
+
+def _annotations(parameter: inspect.Parameter, hint: Any, notes: dict[str, str]) -> Schema:
+    extra: Schema = {}
+    inline = (
+        [note for note in get_args(hint) if isinstance(note, str)] if get_origin(hint) is Annotated else []
+    )
+    if note := (inline[0] if inline else notes.get(parameter.name)):
+        extra["description"] = note
+    if parameter.default is not parameter.empty and parameter.default is not None:
+        try:
+            extra["default"] = msgspec.json.decode(
+                msgspec.json.encode(parameter.default, order="deterministic")
+            )
+        except (TypeError, ValueError):
+            return extra
+    return extra
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """The description, and what is said of each parameter."""
+    if not _PARAMETER_DOCS.search(text):
+        return text, {}
+    import docstring_parser
+
+    try:
+        parsed = docstring_parser.parse("\n" + text)  # the parser dedents all but the first line
+    except docstring_parser.ParseError:
+        return text, {}
+    notes = {p.arg_name: " ".join((p.description or "").split()) for p in parsed.params}
+    rest = [
+        f"{m.args[0].capitalize()}: {m.description}"
+        for m in parsed.meta
+        if m not in parsed.params and m.description
+    ]
+    return "\n".join([(parsed.description or "").strip(), *rest]).strip(), notes
