@@ -1,0 +1,58 @@
+"""The toolset: a config, and the connections that its open users share."""
+
+import asyncio
+import importlib
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.core.ports.tool import Site
+from treadle.tools.mcp import variables
+from treadle.tools.mcp.config import load
+
+if TYPE_CHECKING:
+    from treadle.tools.mcp.box import Box
+
+
+class MCP:
+    """The servers of a config file, or of a mapping in the same form. Relative paths start at `base`."""
+
+    def __init__(
+        self, config: str | os.PathLike[str] | Mapping[str, Any], *, base: Path | None = None
+    ) -> None:
+        self._config = load(config, base)
+        self._boxes: dict[tuple[asyncio.AbstractEventLoop, Path], Box] = {}
+
+    def __repr__(self) -> str:
+        return f"MCP({', '.join(server.name for server in self._config.servers)})"
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """The tokens and passwords in the config, with today's environment filled in."""
+        workspaces = [workspace for _, workspace in list(self._boxes)] or [Path.cwd()]
+        return tuple(dict.fromkeys(s for path in workspaces for s in variables.secrets(self._config, path)))
+
+    @asynccontextmanager
+    async def open(self, site: Site) -> AsyncIterator["Box"]:
+        """Starts the servers, or joins those already open for this workspace. The last to leave ends them."""
+        workspace = site.workspace.resolve()
+        servers = [variables.expand(self._config, s, workspace, site.warn) for s in self._config.servers]
+        # A second of imports would stall every other run on this loop.
+        await asyncio.to_thread(importlib.import_module, "treadle.tools.mcp.box")
+        from treadle.tools.mcp.box import Box
+
+        key = (asyncio.get_running_loop(), workspace)
+        if key not in self._boxes:
+            self._boxes[key] = Box(servers, workspace, variables.secrets(self._config, workspace))
+        box = self._boxes[key]
+        box.users += 1
+        try:
+            await box.start(site.warn)
+            yield box
+        finally:
+            box.users -= 1
+            if not box.users:
+                del self._boxes[key]
+                await box.close()
