@@ -1,0 +1,99 @@
+"""The calls of one reply: gate them all, ask people, run what may run (rules 9 and 10)."""
+
+from typing import assert_never
+
+from treadle.core import budget, people
+from treadle.core.events import CallFinished
+from treadle.core.messages import Call, Status, Text
+from treadle.core.outcomes import RequestKind, Waiting
+from treadle.core.state import ASK_HUMAN, Slot, State
+from treadle.core.steps import Append, Execute, Gate, Join, Step, Stop, Wait
+
+NEVER_STARTED = "This call never started, so it had no effects."
+MAY_HAVE_RUN = "This call started and was interrupted. It may have had effects: check before you repeat it."
+
+
+def advance(state: State) -> Step:
+    slots = [slot for slot in state.batch.values() if slot.phase != "finished"]
+    for slot in slots:
+        if (result := _result_without_running(slot)) is not None:
+            return Append(result)
+    if ungated := [slot.call for slot in slots if slot.phase == "new" and slot.verdict is None]:
+        return Gate(ungated)
+    for slot in slots:
+        if slot.request is None and (kind := _needs(slot)) is not None:
+            return people.request_for(state, slot, kind)
+    requests = state.requests
+    if requests and (expiry := people.expiry(state)) is not None:
+        return expiry
+    ready = _ready(slots, hold_approved=any(request.kind == "approval" for request in requests))
+    running = any(slot.phase == "running" for slot in slots)
+    if ready and budget.time_left(state) != 0:
+        return Execute(ready)
+    if running:
+        return Join()
+    if ready:
+        return budget.limited(state, "time")
+    for slot in slots:
+        if isinstance(slot.parked, Waiting):
+            requests += slot.parked.requests
+        elif slot.parked is not None:
+            return Stop(slot.parked)
+    return Wait(requests)
+
+
+def _needs(slot: Slot) -> RequestKind | None:
+    """What a person has to settle before this call may run."""
+    if slot.phase == "lost":
+        return None if slot.repeatable else "uncertain"
+    if slot.phase != "new":
+        return None
+    if slot.spec is not None and slot.spec.name == ASK_HUMAN and slot.spec.source == "treadle":
+        return "question"
+    if slot.doubtful:
+        return "uncertain"
+    return "approval" if slot.verdict == "ask" else None
+
+
+def _ready(slots: list[Slot], *, hold_approved: bool) -> list[Call]:
+    """Calls that may start now. One that is not parallel runs alone, in its place in the order."""
+    ready = []
+    for position, slot in enumerate(slots):
+        alone = slot.spec is not None and not slot.spec.parallel
+        if alone and position > 0:
+            break
+        cleared = slot.request is None or (slot.decided is not None and not hold_approved)
+        if cleared and slot.phase in ("new", "lost"):
+            ready.append(slot.call)
+        if alone:
+            break
+    return ready
+
+
+def _result_without_running(slot: Slot) -> CallFinished | None:
+    def result(status: Status, text: str) -> CallFinished:
+        return CallFinished(slot.call.id, (Text(text),), status)
+
+    if slot.abandoned:
+        return result("skipped", NEVER_STARTED) if slot.phase == "new" else result("unknown", MAY_HAVE_RUN)
+    if slot.verdict == "deny":
+        return result("denied", f"Denied by {slot.by}. The call did not run. Do not try to get around this.")
+    if slot.request is None or slot.decided is None:
+        return None
+    decision = slot.decided.decision
+    if decision is not None and decision.verb == "approve":
+        return None
+    if decision is not None and decision.verb == "answer":
+        return result("ok", decision.text)
+    why = "Nobody replied before the request expired." if decision is None else "A person denied this."
+    if decision is not None and decision.text:
+        why += f" Their reason: {decision.text}"
+    match slot.request.kind:
+        case "question":
+            return result("denied", f"The question was not answered. {why}")
+        case "uncertain" if slot.phase == "lost":
+            return result("unknown", f"{MAY_HAVE_RUN} It was not run again. {why}")
+        case "approval" | "uncertain" | "review":
+            return result("denied", f"Denied: the call did not run. {why}")
+        case _:
+            assert_never(slot.request.kind)

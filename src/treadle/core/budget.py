@@ -1,0 +1,97 @@
+"""The budget is something the model can see, and the cap is a backstop (rule 4)."""
+
+from treadle.core.events import Noticed
+from treadle.core.outcomes import Limited
+from treadle.core.setup import Limits
+from treadle.core.state import State
+from treadle.core.steps import Append, Step, Stop, SumUp
+
+THRESHOLDS = (0.5, 0.8)
+
+LAST_TURN = (
+    "The budget for this task has run out. This is your last turn, and you cannot call tools. "
+    "Sum up what you did, what you found, and what is left to do."
+)
+
+
+def briefing(limits: Limits) -> str:
+    amounts = [_amount(name, limit) for name, limit in _limits(limits).items()]
+    return f"Budget for this task: {', '.join(amounts)}." if amounts else ""
+
+
+def left(state: State) -> dict[str, float]:
+    """What remains of each limit that is set."""
+    task, limits = state.task, _limits(state.setup.limits)
+    used = {
+        "turns": state.turns - task.turns,
+        "tokens": state.usage.tokens - task.usage.tokens,
+        "cost": (state.usage.cost or 0.0) - (task.usage.cost or 0.0),
+        "time": state.elapsed - task.elapsed,
+    }
+    return {name: max(0, limit - used[name]) for name, limit in limits.items()}
+
+
+def time_left(state: State) -> float | None:
+    return None if state.setup.limits.time is None else left(state)["time"]
+
+
+def spent(state: State) -> str | None:
+    """The limit, among those that sub-agents share, of which nothing is left."""
+    return next((name for name, rest in left(state).items() if rest == 0 and name != "turns"), None)
+
+
+def ending(state: State) -> str | None:
+    """The limit that another turn like the last would break. Time also keeps enough for summing up."""
+    last = state.last_usage
+    need = {"turns": 1, "tokens": last.tokens, "cost": last.cost or 0.0, "time": 2 * state.last_latency}
+    return next((name for name, rest in left(state).items() if rest < need[name]), None)
+
+
+def level(state: State) -> int:
+    limits = _limits(state.setup.limits)
+    used = max([1 - rest / limits[name] for name, rest in left(state).items() if limits[name]], default=0)
+    return sum([used >= threshold for threshold in THRESHOLDS])
+
+
+def stop(state: State) -> Step | None:
+    task = state.task
+    if reason := state.capped or spent(state):
+        return limited(state, task.closing or reason)
+    if task.closing is not None and task.summed_up:
+        return limited(state, task.closing)
+    if task.closing is None and ending(state):
+        return Append(Noticed("last_turn", LAST_TURN))
+    return None
+
+
+def notice(state: State) -> Step | None:
+    if state.task.closing is not None:
+        return SumUp()
+    if state.told == state.setup.limits and level(state) <= state.task.warned:
+        return None
+    return Append(Noticed("budget", f"Budget left: {describe(left(state)) or 'no limit'}."))
+
+
+def limited(state: State, reason: str) -> Stop:
+    limit = _limits(state.setup.limits).get(reason)
+    if state.capped or limit is None:
+        return Stop(Limited(reason, f"The {reason} limit that it shares with its parent was reached."))
+    detail = f"The limit of {_amount(reason, limit)} was reached. Resume with a higher limit to go on."
+    return Stop(Limited(reason, detail))
+
+
+def describe(amounts: dict[str, float]) -> str:
+    return ", ".join(_amount(name, amount) for name, amount in amounts.items())
+
+
+def _limits(limits: Limits) -> dict[str, float]:
+    every = {"turns": limits.turns, "tokens": limits.tokens, "cost": limits.cost, "time": limits.time}
+    return {name: limit for name, limit in every.items() if limit is not None}
+
+
+def _amount(name: str, value: float) -> str:
+    if name == "cost":
+        return f"${value:.2f}" if value >= 0.1 else f"${value:.2g}"
+    if name == "time":
+        return f"{value:.0f} seconds" if value >= 10 else f"{value:.2g} seconds"
+    return f"{value:.0f} {name.removesuffix('s') if value == 1 else name}"

@@ -1,0 +1,63 @@
+"""A call's arguments, and the ids that are derived from it."""
+
+from collections.abc import Container
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from treadle.core.errors import ToolError
+from treadle.core.messages import Call, Part, Reply
+
+MAX_NESTING = 64
+
+
+def derive_id(*parts: object, length: int = 12) -> str:
+    """The same id for the same parts, in every process."""
+    return sha256("\0".join(map(str, parts)).encode("utf-8", "replace")).hexdigest()[:length]
+
+
+def arguments_of(call: Call) -> dict[str, Any]:
+    try:
+        arguments = msgspec.json.decode(call.arguments.strip() or "{}")
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ToolError(f"The arguments are not valid JSON ({error}). Send one JSON object.") from None
+    if not isinstance(arguments, dict):
+        raise ToolError("The arguments must be one JSON object, with a key for each parameter.")
+    if call.arguments.count("[") + call.arguments.count("{") > MAX_NESTING and _too_deep(arguments):
+        raise ToolError(f"The arguments are nested more than {MAX_NESTING} levels deep.")
+    return arguments
+
+
+def _too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+    return bool(level)
+
+
+def same_call(one: Call, other: Call) -> bool:
+    """The same tool and the same arguments, however they are spaced or ordered."""
+    try:
+        return one.tool == other.tool and arguments_of(one) == arguments_of(other)
+    except ToolError:
+        return False
+
+
+def with_unique_ids(reply: Reply, used: Container[str], turn: int) -> Reply:
+    """Some servers send no call ids, or the same ones every turn."""
+    parts: list[Part] = []
+    seen = set()
+    for position, part in enumerate(reply.parts):
+        if isinstance(part, Call):
+            while not part.id or part.id in used or part.id in seen:
+                part = replace(part, id=f"call_{derive_id(turn, position, part.id)}")
+            seen.add(part.id)
+        parts.append(part)
+    return replace(reply, parts=tuple(parts))

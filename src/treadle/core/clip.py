@@ -1,0 +1,61 @@
+"""Keep large results out of the view. The journal has them whole, and `recall` reads them (rule 8)."""
+
+from msgspec.structs import replace
+
+from treadle.core import size
+from treadle.core.messages import Media, Result, Text
+from treadle.core.state import RECALL, State
+
+MOST_CHARACTERS = 20_000
+FEWEST_CHARACTERS = 400
+SHARE_OF_WINDOW = 0.2  # for all the results of a batch
+ASSUMED_WINDOW = 200_000
+
+
+def allowance(state: State) -> int:
+    """How many bytes of text each result of the open batch may show."""
+    whole = (state.window or ASSUMED_WINDOW) * SHARE_OF_WINDOW * size.BYTES_PER_TOKEN / state.scale
+    return int(min(MOST_CHARACTERS, max(FEWEST_CHARACTERS, whole / max(1, len(state.batch)))))
+
+
+def clipped(result: Result, limit: int) -> Result:
+    """The result itself if it fits, and otherwise its start, its end and its size."""
+    text = whole_text(result)
+    limit = fitting(text, limit)
+    if len(text) <= limit:
+        return result
+    head, tail = limit * 2 // 3, limit // 4
+    gap = (
+        f"\n[… {len(text) - head - tail} of {len(text)} characters are not shown. To read on, call {RECALL} "
+        f'with id="{result.call.id}" and offset={head}, or with a query to search it. …]\n'
+    )
+    media = [part for part in result.content if isinstance(part, Media)]
+    return replace(result, content=(Text(text[:head] + gap + text[-tail:]), *media))
+
+
+def fitting(text: str, limit: int) -> int:
+    """How many characters of this text make about `limit` bytes."""
+    sample = text[:limit]
+    return (
+        limit if sample.isascii() else int(limit * len(sample) / size.of_text(sample) / size.BYTES_PER_TOKEN)
+    )
+
+
+def cleared(result: Result) -> Result:
+    stub = Text(f'[Cleared to save room. Call {RECALL} with id="{result.call.id}" to read it again.]')
+    small = all(isinstance(part, Text) for part in result.content) and len(whole_text(result)) < 2 * len(
+        stub.text
+    )
+    return result if small else replace(result, content=(stub,))
+
+
+def whole_text(result: Result) -> str:
+    return "\n".join([part.text for part in result.content if isinstance(part, Text)])
+
+
+def middle_cut(text: str, limit: int) -> str:
+    limit = fitting(text, limit)
+    if len(text) <= limit:
+        return text
+    head = limit // 3
+    return f"{text[:head]}\n[… {len(text) - limit} characters left out …]\n{text[len(text) - limit + head :]}"

@@ -1,0 +1,85 @@
+"""The loop: given what has happened, what happens next."""
+
+from typing import assert_never
+
+from treadle.core import answer, batch, budget, compaction, flow, spin
+from treadle.core.events import ModelFailed, Noticed
+from treadle.core.messages import Reply, text_of
+from treadle.core.outcomes import Cancelled, Done, Failed, Incomplete, Refused
+from treadle.core.state import State
+from treadle.core.steps import Append, AskModel, Step, Stop
+
+SECOND_CHANCES = 2  # after a truncated or an empty reply
+PAUSES = 8
+
+TRUNCATED = (
+    "Your reply was cut off by the output limit, and none of its tool calls ran. "
+    "Give the whole reply again, shorter, or do the work in smaller steps."
+)
+EMPTY = "Your reply was empty. Call a tool, or give your answer."
+
+
+def decide(state: State) -> Step:
+    if state.outcome is not None:
+        return Stop(state.outcome)
+    if state.cancelling:
+        return Stop(Cancelled(detail="The run was cancelled."))
+    if state.failure is not None:
+        return _after_failure(state.failure)
+    if state.batch:
+        return batch.advance(state)
+    if state.setup.flow is not None:
+        return flow.advance(state, state.setup.flow)
+    if (signal := state.task.signal) is not None:
+        text = text_of(signal.content)
+        return Stop(Done(text) if signal.signal == "accept" else Incomplete("gave_up", text))
+    if state.reply is not None:
+        return _after_reply(state, state.reply)
+    return _next_turn(state)
+
+
+def _after_reply(state: State, reply: Reply) -> Step:
+    """A reply that left no calls to run. Only its stop reason is a signal, never its prose (rule 1)."""
+    match reply.stop:
+        case "end" if reply.text.strip():
+            return answer.settle(state, state.task.text)
+        case "end" | "tools":
+            return _try_again(state, "empty", EMPTY, "The model gave neither an answer nor a call.")
+        case "truncated":
+            detail = "The output limit cut the model's reply. Raise max_tokens in the agent's settings."
+            return _try_again(state, "truncated", TRUNCATED, detail)
+        case "paused" if state.task.strikes["paused"] > PAUSES:
+            return Stop(Incomplete("paused", f"The model was still pausing after {PAUSES} continuations."))
+        case "paused":
+            return budget.stop(state) or AskModel()
+        case "context_full":
+            return _next_turn(state)
+        case "refused":
+            return Stop(Refused("model", f"The model or its provider refused ({reply.raw_stop})."))
+        case "unknown":
+            detail = f"The model stopped for a reason that Treadle does not know: {reply.raw_stop!r}."
+            return Stop(Incomplete("unknown_stop", detail))
+        case _:
+            assert_never(reply.stop)
+
+
+def _try_again(state: State, reason: str, notice: str, detail: str) -> Step:
+    if state.task.strikes[reason] > SECOND_CHANCES:
+        return Stop(Incomplete(reason, detail))
+    return Append(Noticed(reason, notice))
+
+
+def _after_failure(failure: ModelFailed) -> Step:
+    reason = failure.fault if failure.fault in ("auth", "quota") else "model_error"
+    return Stop(Failed(reason, failure.message))
+
+
+def _next_turn(state: State) -> Step:
+    """Each concern may step in before the model is asked."""
+    return (
+        budget.stop(state)
+        or spin.check(state)
+        or compaction.check(state)
+        or budget.notice(state)
+        or AskModel()
+    )

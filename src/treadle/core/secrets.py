@@ -1,0 +1,81 @@
+"""Nothing is recorded or shown to the model before its secrets are taken out (rule 14)."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from treadle.core.messages import Opaque
+
+T = TypeVar("T")
+
+MARK = "[secret]"
+SHORTEST = 8  # anything shorter would also match ordinary text
+
+SECRET_NAME = re.compile(r"(?:^|_)(?:API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|PAT)$", re.I)
+
+# Fields that hold ids and closed words. Changing one would break the journal, and none can hold a secret.
+_STRUCTURAL = frozenset({
+    "id", "run", "call", "request", "ancestors", "kind", "verb", "verdict", "status", "stop", "signal",
+    "fault", "reason", "topic", "source", "provider", "media_type", "effort",
+})  # fmt: skip
+
+_encode = msgspec.json.Encoder().encode
+
+
+def secrets_in(environment: Mapping[str, str]) -> list[str]:
+    """The values of variables that are named like secrets, unless they are paths or plain words."""
+    values = [environment[name] for name in environment if SECRET_NAME.search(name)]
+    return [value for value in values if not (value.startswith("/") or (value.isalpha() and len(value) < 16))]
+
+
+class Scrubber:
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        self.secrets: list[str] = []
+        self._needles: list[bytes] = []
+        self.add(secrets)
+
+    def add(self, secrets: Iterable[str]) -> None:
+        plain = {_valid(secret.strip()) for secret in secrets if len(secret.strip()) >= SHORTEST}
+        if plain.issubset(self.secrets):
+            return
+        # Arguments and many results are JSON text, in which a secret is escaped.
+        known = {*self.secrets, *plain, *(_encode(secret)[1:-1].decode() for secret in plain)}
+        self.secrets = sorted(known, key=len, reverse=True)
+        self._needles = [_encode(secret)[1:-1] for secret in self.secrets]
+
+    def __call__(self, record: T) -> T:
+        """The record without secrets or lone surrogates. A signed block that held one is dropped."""
+        try:
+            encoded = _encode(record)
+            if not any(needle in encoded for needle in self._needles):
+                return record
+        except UnicodeEncodeError:
+            pass
+        clean: T = self._clean(record)
+        return clean
+
+    def _clean(self, value: Any) -> Any:
+        if isinstance(value, str):
+            for secret in self.secrets:
+                value = value.replace(secret, MARK)
+            return _valid(value)
+        if isinstance(value, Struct):
+            fields = {name: getattr(value, name) for name in value.__struct_fields__}
+            return replace(value, **{name: self._field(name, each) for name, each in fields.items()})
+        if isinstance(value, dict):
+            return {self._clean(key): self._clean(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            cleaned = [(each, self._clean(each)) for each in value]
+            return type(value)(new for old, new in cleaned if not isinstance(old, Opaque) or new == old)
+        return value
+
+    def _field(self, name: str, value: Any) -> Any:
+        return _valid(value) if name in _STRUCTURAL and isinstance(value, str) else self._clean(value)
+
+
+def _valid(text: str) -> str:
+    return text if text.isascii() else text.encode("utf-8", "replace").decode()

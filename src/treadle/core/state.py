@@ -1,0 +1,151 @@
+"""What a journal adds up to. Only `apply` changes it."""
+
+from collections import Counter, deque
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from treadle.core.events import CallFinished, Checked, Decided, ModelFailed, Started
+from treadle.core.messages import NO_USAGE, Call, Message, Reply, Result, ToolSpec, Usage, User
+from treadle.core.outcomes import NotDone, Outcome, Request
+from treadle.core.setup import Limits, Setup
+from treadle.core.summary import Summary
+
+# The loop's own tools, which the core has to know by name.
+ASK_HUMAN, RECALL, DISPATCH = "ask_human", "recall", "dispatch_agent"
+
+
+class Slot(Struct):
+    """One call of the open batch."""
+
+    call: Call
+    spec: ToolSpec | None  # the definition that its gating and approval are bound to
+    phase: Literal["new", "running", "lost", "parked", "finished"] = "new"
+    verdict: Literal["allow", "ask", "deny"] | None = None
+    by: str = ""
+    preview: str = ""
+    request: Request | None = None  # open, or settled by `decided`
+    decided: Decided | None = None
+    doubtful: bool = False  # repeats a call whose effects are unknown
+    abandoned: bool = False  # a new message took its place
+    woken: bool = False  # its sub-agent got mail while it ran
+    parked: NotDone | None = None
+    result: Result | None = None  # as the model is shown it
+    fingerprint: int = 0
+
+    @property
+    def repeatable(self) -> bool:
+        return self.spec is not None and self.spec.idempotent
+
+
+class Post(Struct, frozen=True):
+    """An entry in a flow's thread. The harness's own have no author."""
+
+    author: str | None
+    text: str
+
+
+class Task(Struct):
+    """The work that one message asks for. A message to a run that has ended starts the next."""
+
+    # Where the run's totals stood when it began, since limits are for each task.
+    turns: int = 0
+    usage: Usage = NO_USAGE
+    elapsed: float = 0.0
+
+    text: str = ""  # the model's latest words
+    continued: bool = False  # `text` is from paused replies, and the next reply adds to it
+    strikes: Counter[str] = field(default_factory=Counter)
+    recent: deque[int] = field(default_factory=lambda: deque(maxlen=32))  # fingerprints of batches
+    errors: int = 0  # batches in a row in which nothing worked
+    nudged: bool = False
+    warned: int = 0  # how many budget thresholds the model has been told of
+    closing: str | None = None  # the limit that the model was told to sum up for
+    summed_up: bool = False
+    signal: CallFinished | None = None
+    children: set[str] = field(default_factory=set)
+    prompt: list[User] = field(default_factory=list)
+    thread: list[Post] = field(default_factory=list)  # of a flow
+
+
+class State(Struct):
+    start: Started
+    setup: Setup = Setup()
+    seq: int = 1  # events so far
+    now: float = 0.0  # when the last one happened
+    title: str = ""
+
+    turns: int = 0
+    elapsed: float = 0.0
+    own_usage: Usage = NO_USAGE
+    charged: dict[str, Usage] = field(default_factory=dict)
+    usage: Usage = NO_USAGE  # own and charged
+    last_usage: Usage = NO_USAGE
+    last_latency: float = 0.0
+    task: Task = field(default_factory=Task)
+
+    # The view.
+    briefing: str | None = None
+    told: Limits | None = None  # the budget as the model knows it
+    specs: dict[str, ToolSpec] = field(default_factory=dict)
+    loaded: list[str] = field(default_factory=list)
+    shown: tuple[ToolSpec, ...] = ()
+    messages: list[Message] = field(default_factory=list)
+    memo: dict[str, Any] = field(default_factory=dict)
+    size: float = 0.0  # estimated tokens
+    scale: float = 1.0  # how reported usage corrects that estimate
+    offset: float = 0.0
+    learnt_window: int | None = None
+    overflow: bool = False
+
+    # What is under way.
+    reply: Reply | None = None  # the latest, until something is done about it
+    batch: dict[str, Slot] = field(default_factory=dict)
+    pending: list[User] = field(default_factory=list)  # said while calls were open
+    check: Checked | None = None
+    review: Request | None = None
+    reviewed: Decided | None = None
+
+    call_ids: set[str] = field(default_factory=set)
+    granted: dict[str, tuple[str, ToolSpec]] = field(default_factory=dict)  # for the whole run, and by whom
+    unknown: list[Call] = field(default_factory=list)  # may have had effects
+
+    failure: ModelFailed | None = None
+    capped: str | None = None
+    cancelling: bool = False
+    outcome: Outcome[Any] | None = None
+    prior: Outcome[Any] | None = None  # the last outcome, until the run moves again
+
+    @property
+    def run(self) -> str:
+        return self.start.run
+
+    @property
+    def window(self) -> int | None:
+        stated, learnt = self.setup.window, self.learnt_window
+        return min(stated, learnt) if stated and learnt else stated or learnt
+
+    @property
+    def requests(self) -> tuple[Request, ...]:
+        """This run's own open requests."""
+        if self.review and not self.reviewed:
+            return (self.review,)
+        return tuple([slot.request for slot in self.batch.values() if slot.request and not slot.decided])
+
+
+def summarise(state: State) -> Summary:
+    start = state.start
+    return Summary(
+        run=start.run,
+        agent=start.agent,
+        title=state.title,
+        ancestors=start.ancestors,
+        labels=start.labels,
+        created=start.at,
+        updated=state.now,
+        elapsed=state.elapsed,
+        turns=state.turns,
+        usage=state.usage,
+        outcome=state.outcome,
+        requests=state.requests,
+    )

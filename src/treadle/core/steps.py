@@ -1,0 +1,64 @@
+"""What `decide` can ask the driver to do."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from treadle.core.events import Event
+from treadle.core.messages import Call
+from treadle.core.outcomes import Outcome, Request
+
+
+class Append(Struct, frozen=True):
+    """Record an event that follows from the journal alone."""
+
+    event: Event
+
+
+class AskModel(Struct, frozen=True):
+    """Take a turn."""
+
+
+class Gate(Struct, frozen=True):
+    """Validate these calls and hold them against the rules."""
+
+    calls: list[Call]
+
+
+class Execute(Struct, frozen=True):
+    """Start these calls, side by side."""
+
+    calls: list[Call]
+
+
+class Join(Struct, frozen=True):
+    """Wait for a running call to end."""
+
+
+class Compact(Struct, frozen=True):
+    """Have the first `upto` messages summarised."""
+
+    upto: int
+
+
+class SumUp(Struct, frozen=True):
+    """Give the model a last word, with no tools."""
+
+
+class Check(Struct, frozen=True):
+    """Hold this answer against the output type, `done_when` and the review condition."""
+
+    text: str
+
+
+class Wait(Struct, frozen=True):
+    """Nothing can move until a person settles one of these."""
+
+    requests: tuple[Request, ...]
+
+
+class Stop(Struct, frozen=True):
+    outcome: Outcome[Any]
+
+
+Step = Append | AskModel | Gate | Execute | Join | Compact | SumUp | Check | Wait | Stop

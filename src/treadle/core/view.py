@@ -1,0 +1,45 @@
+"""What the model sees now. The journal keeps everything; the view may not."""
+
+from collections.abc import Iterable
+
+from treadle.core.messages import Assistant, Message, Opaque, Text, Thought, ToolSpec, User, View
+from treadle.core.state import State
+
+
+def view(state: State, *, may_call: bool = True) -> View:
+    setup = state.setup
+    return View(
+        instructions(state),
+        tuple(state.messages),
+        state.shown,
+        setup.settings,
+        setup.output,
+        may_call,
+        setup.limits.tokens,
+        state.memo,
+    )
+
+
+def instructions(state: State) -> str:
+    return "\n\n".join(filter(None, (state.setup.instructions, state.briefing)))
+
+
+def shown_tools(state: State) -> tuple[ToolSpec, ...]:
+    """Tools that were loaded come last, so the definitions before them stay as they were."""
+    loaded = [state.specs[name] for name in state.loaded if name in state.specs]
+    return (*(spec for spec in state.setup.tools if not spec.deferred), *(s for s in loaded if s.deferred))
+
+
+def notice(text: str) -> User:
+    return User((Text(f"[Notice from the harness] {text}"),), notice=True)
+
+
+def unbound(messages: Iterable[Message]) -> list[Message]:
+    """Without opaque blocks, which may be bound to all that came before them (rule 6)."""
+    kept: list[Message] = []
+    for message in messages:
+        if not isinstance(message, Assistant):
+            kept.append(message)
+        elif parts := tuple([part for part in message.parts if not isinstance(part, Opaque | Thought)]):
+            kept.append(Assistant(parts))
+    return kept
