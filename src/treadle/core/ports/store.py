@@ -119,4 +119,22 @@ class Store(Protocol):
     async def driven(self, run: str) -> bool:
         """Whether a live driver holds the run."""
 
+    async def journals(self, run: str) -> dict[str, list[Event]]:
+        """The journals of a run and then its descendants, as of one moment. Raises `NotFound`."""
+
+    async def due(self, agents: Sequence[str] | None = None, limit: int = 100) -> list[Summary]:
+        """Root runs of these agents, or of all, that need a driver and have no live one, oldest first.
+
+        A run needs one if it has no outcome, has mail, or waits on a request that has expired.
+        """
+
+    async def prune(self, before: float, *, dry_run: bool = False) -> list[str]:
+        """Delete the trees of runs that last changed before this time, and return their roots.
+
+        A tree stays if any of its runs is waiting, has no outcome, has mail or is being driven.
+        """
+
+    async def rebuild(self, summarise: Callable[[Sequence[Event]], Summary]) -> int:
+        """Derive summaries and requests from the journals again. Returns the number of runs."""
+
     def memory(self, scope: str) -> Memory: ...

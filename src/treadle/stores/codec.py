@@ -1,0 +1,128 @@
+"""Records to stored bytes and back.
+
+A body is JSON, except that a large value is replaced by its hash between two NUL bytes, and kept once
+in the blobs table. JSON never holds a raw NUL, so no text can pass for such a reference.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+from treadle.core.errors import StoreError
+from treadle.core.events import FORMAT, Event
+from treadle.stores.database import Connection
+
+T = TypeVar("T")
+
+LARGE = 2048  # bytes of JSON
+_DEPTH = 5  # reaches the text of a reply's part, so that it and the final output are one blob
+
+# UPGRADES[n] turns an event of format n, as plain JSON, into one of format n + 1.
+UPGRADES: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Packed(NamedTuple):
+    body: bytes
+    blobs: dict[str, bytes | memoryview]
+
+
+def encode(value: object) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        import json
+
+        return encodable(
+            json.dumps(msgspec.to_builtins(value), ensure_ascii=False, separators=(",", ":"))
+        ).encode()
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise StoreError(f"This cannot be recorded, because it is not JSON: {error}") from error
+
+
+def encodable(text: str) -> str:
+    """Lone surrogates, as in an undecodable file name, have no UTF-8 form."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+def digest(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def pack(data: bytes) -> Packed:
+    blobs: dict[str, bytes | memoryview] = {}
+    return Packed(data if len(data) <= LARGE else bytes(_shrink(Raw(data), blobs, _DEPTH)), blobs)
+
+
+def _shrink(value: Raw, blobs: dict[str, bytes | memoryview], depth: int) -> Raw:
+    if len(value) <= LARGE:
+        return value
+    data: bytes | memoryview = memoryview(value)
+    if depth and data[:1] == b"[":
+        data = _encode([_shrink(item, blobs, depth - 1) for item in _decoder(list[Raw])(value)])
+    elif depth and data[:1] == b"{":
+        fields = _decoder(dict[str, Raw])(value)
+        data = _encode({name: _shrink(item, blobs, depth - 1) for name, item in fields.items()})
+    if len(data) <= LARGE:
+        return Raw(data)
+    key = digest(data)
+    blobs[key] = data
+    return Raw(b"\0%b\0" % key.encode())
+
+
+def keep(connection: Connection, run: str, packed: Packed) -> bytes:
+    """Store the blobs on behalf of `run`, and return the body that refers to them."""
+    for key in sorted(packed.blobs):  # one order for all writers, so that none deadlocks
+        connection.run("INSERT INTO blobs VALUES (?, ?) ON CONFLICT DO NOTHING", key, packed.blobs[key])
+        connection.run("INSERT INTO blob_uses VALUES (?, ?) ON CONFLICT DO NOTHING", run, key)
+    return packed.body
+
+
+def unpack(connection: Connection, body: bytes) -> bytes:
+    if b"\0" not in body:
+        return body
+    pieces = body.split(b"\0")
+    for index in range(1, len(pieces), 2):
+        rows = connection.run("SELECT body FROM blobs WHERE hash = ?", pieces[index].decode("latin-1"))
+        if not rows:
+            raise _damaged("a large value is missing")
+        pieces[index] = unpack(connection, rows[0][0])
+    return b"".join(pieces)
+
+
+def load(connection: Connection, body: bytes, kind: type[T]) -> T:
+    try:
+        value: T = _decoder(kind)(unpack(connection, body))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise _damaged(error) from error
+    return value
+
+
+_EVENTS = list[Event]
+
+
+def load_events(connection: Connection, format: int, bodies: Sequence[bytes]) -> list[Event]:
+    """The events of some entries that share a format. One large array decodes faster than many small."""
+    body = b"[%b]" % b",".join([inner for body in bodies if (inner := unpack(connection, body)[1:-1])])
+    if format > FORMAT:
+        raise StoreError(
+            f"This run has a newer format ({format}) than this Treadle reads ({FORMAT}). Upgrade Treadle."
+        )
+    for old in range(format, FORMAT):
+        body = _encode([UPGRADES[old](event) for event in load(connection, body, list[dict[str, Any]])])
+    return load(connection, body, _EVENTS)
+
+
+@cache
+def _decoder(kind: Any) -> Callable[[bytes | Raw], Any]:
+    return msgspec.json.Decoder(kind).decode
+
+
+def _damaged(why: object) -> StoreError:
+    return StoreError(f"A record in the store is corrupt ({why}). Restore the store from a backup.")

@@ -1,0 +1,111 @@
+"""What the journal needs from a database. Its logic is written once, as plain functions of a `Connection`."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from treadle.core.ports.store import Lease
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+
+class Connection(Protocol):
+    """An open transaction. SQL must suit both databases, and marks its parameters with `?`."""
+
+    def run(self, sql: str, *values: object) -> list[Row]: ...
+
+    def run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None: ...
+
+    def lock(self, table: str) -> None:
+        """Keep other writers out of a table until this transaction ends."""
+
+
+Work = Callable[[Connection], T]
+
+
+class Leases(Protocol):
+    """Knows which tokens belong to live drivers."""
+
+    held: set[str]  # by this process
+
+    def token(self) -> str:
+        """A new token: a nonce, the pid and the host, and perhaps more, with spaces between."""
+
+    def hold(self, connection: Connection, token: str) -> None: ...
+
+    def alive(self, connection: Connection, token: str) -> bool: ...
+
+    def drop(self, token: str) -> None:
+        """Forget a token that no run holds."""
+
+    async def void(self, lease: Lease) -> None:
+        """Kill a token that a run may still hold. Never raises."""
+
+
+class Database(Protocol):
+    """Work runs in one transaction, and may be tried again, so it has no other effect that cannot repeat.
+
+    `quick` promises that the work touches a few small rows, so it may run on the event loop.
+    A write that is cancelled has wholly happened, or never will, by the time its caller hears.
+    """
+
+    name: str  # fit to show: it holds no password
+    files: tuple[Path, ...]
+
+    @property
+    def leases(self) -> Leases: ...
+
+    async def write(self, work: Work[T], *, sync: bool = True, quick: bool = False) -> T: ...
+
+    async def read(self, work: Work[T], *, quick: bool = False) -> T:
+        """The work sees one snapshot."""
+
+    def read_blocking(self, work: Work[T]) -> T: ...
+
+    async def shrink(self) -> None:
+        """Give back the space of deleted rows."""
+
+    def close(self) -> None:
+        """Let go of connections. They open again when they are needed."""
+
+
+def marks(values: Sequence[object]) -> str:
+    """The parameter list for `IN`."""
+    return f"({', '.join('?' * len(values))})"
+
+
+def batches(values: Sequence[T], size: int = 500) -> Iterable[Sequence[T]]:
+    return (values[start : start + size] for start in range(0, len(values), size))
+
+
+async def settled(future: "asyncio.Future[T]", hurry: Callable[[], None]) -> T:
+    """Await work in a thread. A cancel hurries it, and waits for it, so that no write lands late."""
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        hurry()
+        with suppress(Exception):
+            await future
+        raise
+
+
+def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., None], *arguments: object) -> None:
+    """Call back from any thread, unless the loop has closed."""
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *arguments)
+
+
+def on_fork(**hooks: Callable[[], None]) -> None:
+    """Register bound methods with `os.register_at_fork`, without keeping their object alive."""
+
+    def weakly(method: Callable[[], None]) -> Callable[[], None]:
+        reference = weakref.WeakMethod(method)
+        return lambda: alive() if (alive := reference()) else None
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**{when: weakly(method) for when, method in hooks.items()})

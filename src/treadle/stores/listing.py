@@ -1,0 +1,111 @@
+"""Finding runs: by prefix, by filter, by tree, and by their need of a driver."""
+
+import time
+from collections.abc import Sequence
+
+from treadle.core.errors import NotFound
+from treadle.core.outcomes import Request
+from treadle.core.ports.store import Query
+from treadle.core.summary import Summary
+from treadle.stores import codec, journal
+from treadle.stores.database import Connection, Leases, Row, marks
+
+_LAST = "\U0010ffff"  # sorts after every other character
+
+
+def bounded(count: int) -> int:
+    """A limit or an offset that both databases accept, and read alike."""
+    return min(max(count, 0), 2**62)
+
+
+def summary(connection: Connection, prefix: str) -> Summary:
+    body = _by_prefix(connection, "run", "summary", prefix)
+    if body is None:
+        raise journal.unknown(prefix)
+    return codec.load(connection, body, Summary)
+
+
+def request(connection: Connection, prefix: str) -> Request:
+    body = _by_prefix(connection, "request", "body", prefix)
+    if body is None:
+        raise NotFound(f"There is no request {prefix!r}. `treadle inbox` lists the open ones.")
+    return codec.load(connection, body, Request)
+
+
+def _by_prefix(connection: Connection, noun: str, column: str, prefix: str) -> bytes | None:
+    start = codec.encodable(prefix)
+    rows = connection.run(
+        f"SELECT id, {column} FROM {noun}s WHERE id >= ? AND id < ? ORDER BY id LIMIT 2", start, start + _LAST
+    )
+    if not rows or not prefix:
+        return None
+    if len(rows) > 1 and rows[0][0] != prefix:
+        raise NotFound(
+            f"Several {noun}s start with {prefix!r}, such as {rows[0][0]} and {rows[1][0]}. Give more of the id."
+        )
+    body: bytes = rows[0][1]
+    return body
+
+
+def roots(connection: Connection, query: Query, before: Row | None = None) -> list[Row]:
+    """The time, id and stored summary of roots that pass the filters. `before` continues from a row."""
+    tests = {
+        "agent = ?": query.agent and codec.encodable(query.agent),
+        "outcome = ?": query.outcome,
+        "created >= ?": query.since,
+        "created < ?": query.until,
+    }
+    where = [test for test, value in tests.items() if value is not None]
+    values: list[object] = [tests[test] for test in where]
+    if before:
+        where.append("(created, id) < (?, ?)")
+        values += before[:2]
+    return connection.run(
+        f"SELECT created, id, summary FROM runs WHERE {' AND '.join(['root IS NULL', *where])}"
+        " ORDER BY created DESC, id DESC LIMIT ? OFFSET ?",
+        *values,
+        bounded(query.limit),
+        bounded(query.offset),
+    )
+
+
+def runs(connection: Connection, query: Query) -> list[Summary]:
+    return [codec.load(connection, body, Summary) for _, _, body in roots(connection, query)]
+
+
+def descendants(connection: Connection, run: str) -> list[Summary]:
+    rows = connection.run(
+        "SELECT summary FROM runs WHERE root = coalesce((SELECT root FROM runs WHERE id = ?), ?) ORDER BY created, id",
+        run,
+        run,
+    )
+    tree = (codec.load(connection, body, Summary) for (body,) in rows)
+    return [summary for summary in tree if run in summary.ancestors]
+
+
+# CROSS JOIN makes SQLite start from the small table, so parked runs are never visited.
+_DUE = """
+SELECT * FROM (
+    SELECT created, id, agent, token FROM runs WHERE root IS NULL AND outcome = 'running'
+    UNION
+    SELECT created, runs.id, agent, token FROM mail CROSS JOIN runs WHERE runs.id = mail.run AND root IS NULL
+    UNION
+    SELECT top.created, top.id, top.agent, top.token FROM requests CROSS JOIN runs CROSS JOIN runs AS top
+    WHERE state = 'open' AND expires <= ? AND runs.id = requests.run
+    AND top.id = coalesce(runs.root, runs.id) AND top.outcome = 'waiting'
+) AS due"""
+
+
+def due(connection: Connection, leases: Leases, agents: Sequence[str] | None, limit: int) -> list[Summary]:
+    if agents is not None and not agents:
+        return []
+    where = f"WHERE agent IN {marks(agents)}" if agents else ""
+    found: list[Summary] = []
+    for _, run, _, token in connection.run(
+        f"{_DUE} {where} ORDER BY created, id", time.time(), *(agents or ())
+    ):
+        if len(found) >= limit:
+            break
+        if not (token and leases.alive(connection, token)):
+            found.append(summary(connection, run))
+    return found

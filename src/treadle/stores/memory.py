@@ -1,0 +1,82 @@
+"""Notes that outlast a run."""
+
+import math
+import re
+import time
+from dataclasses import dataclass
+
+from treadle.core.errors import ToolError
+from treadle.stores.codec import encodable
+from treadle.stores.database import Connection, Database
+from treadle.stores.listing import bounded
+from treadle.stores.search import fold
+
+MAX_KEY = 200  # characters
+MAX_NOTE = 20_000
+MAX_NOTES = 10_000  # in one scope
+_MAX_WORDS = 32  # of a query
+
+
+@dataclass(frozen=True)
+class Notes:
+    """The notes of one scope. Their limits are told as `ToolError`, because a model must act on them."""
+
+    database: Database
+    scope: str
+
+    async def save(self, key: str, text: str) -> None:
+        if not key.strip() or len(key) > MAX_KEY:
+            raise ToolError(f"A note needs a key of 1 to {MAX_KEY} characters.")
+        if len(text) > MAX_NOTE:
+            raise ToolError(
+                f"A note holds at most {MAX_NOTE} characters, and this has {len(text)}. Shorten or split it."
+            )
+
+        def save(connection: Connection) -> None:
+            name = (self.scope, encodable(key))
+            [(others,)] = connection.run("SELECT count(*) FROM notes WHERE scope = ? AND key <> ?", *name)
+            if others >= MAX_NOTES:
+                raise ToolError(f"Memory is full, at {MAX_NOTES} notes. Forget or replace one.")
+            connection.run(
+                "INSERT INTO notes VALUES (?, ?, ?, ?)"
+                " ON CONFLICT (scope, key) DO UPDATE SET saved = excluded.saved, note = excluded.note",
+                *name,
+                time.time(),
+                encodable(text),
+            )
+
+        await self.database.write(save)
+
+    async def search(self, query: str, limit: int = 10) -> list[tuple[str, str]]:
+        def search(connection: Connection) -> list[tuple[str, str]]:
+            sql = "SELECT key, note FROM notes WHERE scope = ? ORDER BY saved DESC, key"
+            if not query.strip():
+                return connection.run(f"{sql} LIMIT ?", self.scope, bounded(limit))
+            return _ranked(connection.run(sql, self.scope), query)[: bounded(limit)]
+
+        return await self.database.read(search)
+
+    async def forget(self, key: str) -> bool:
+        sql = "DELETE FROM notes WHERE scope = ? AND key = ? RETURNING 1"
+        return bool(
+            await self.database.write(lambda connection: connection.run(sql, self.scope, encodable(key)))
+        )
+
+
+def _ranked(notes: list[tuple[str, str]], query: str) -> list[tuple[str, str]]:
+    """BM25: rare words and short notes count for more. A key counts twice. Ties keep their order."""
+    texts = [fold(f"{key} {key} {note}") for key, note in notes]
+    average = sum(map(len, texts)) / max(len(texts), 1)
+    words = re.findall(r"[^\W_]+", fold(query)) or fold(query).split()
+    scores: dict[int, float] = {}
+    for word in list(dict.fromkeys(words))[:_MAX_WORDS]:
+        # An ASCII word matches the start of a word. Other scripts may not put spaces between words.
+        pattern = re.compile((r"(?<![a-z0-9])" if word.isascii() else "") + re.escape(word))
+        counts = {
+            index: n for index, text in enumerate(texts) if word in text and (n := len(pattern.findall(text)))
+        }
+        rarity = math.log(1 + (len(texts) - len(counts) + 0.5) / (len(counts) + 0.5))
+        for index, count in counts.items():
+            weight = count / (count + 0.3 + 0.9 * len(texts[index]) / average)
+            scores[index] = scores.get(index, 0.0) + rarity * weight
+    return [notes[index] for index in sorted(scores, key=lambda index: (-scores[index], index))]

@@ -1,0 +1,84 @@
+"""The requests of all runs, so that each is found quickly and decided once.
+
+A request is "open" until it is "decided", "expired" or "withdrawn". It never opens again.
+"""
+
+import time
+from collections.abc import Sequence
+
+from treadle.core.errors import AlreadyDecided, Expired, NotFound
+from treadle.core.events import Decided, Event, Requested
+from treadle.core.outcomes import Request
+from treadle.core.summary import Summary
+from treadle.stores import codec
+from treadle.stores.database import Connection
+
+
+def follow(connection: Connection, summary: Summary, events: Sequence[Event], asking: str) -> None:
+    """Bring a run's rows in line with its summary. `asking` is the digest from last time."""
+    news = [event for event in events if isinstance(event, Requested | Decided)]
+    latest = codec.digest(codec.encode(summary.requests))[:16] if summary.requests else ""
+    if latest == asking and not news:
+        return
+    run, listed = summary.run, {request.id: request for request in summary.requests}
+    asked = {event.request.id: event.request for event in news if isinstance(event, Requested)}
+    for request in (asked | listed).values():
+        _save(connection, run, request)
+    decided = {event.request: _state(event) for event in news if isinstance(event, Decided)}
+    # `|| ''` keeps the planner off the inbox index, which holds every run's open requests.
+    for (id,) in connection.run("SELECT id FROM requests WHERE run = ? AND state || '' = 'open'", run):
+        if id not in listed:
+            _close(connection, id, decided.get(id, "withdrawn"))
+    connection.run("UPDATE runs SET asking = ? WHERE id = ?", latest, run)
+
+
+def decide(connection: Connection, run: str, event: Decided) -> None:
+    id = event.request
+    rows = connection.run("SELECT state, expires FROM requests WHERE id = ? AND run = ?", id, run)
+    if not rows:
+        raise NotFound(f"Run {run} has no request {id!r}. `treadle inbox` lists the open ones.")
+    state, expires = rows[0]
+    late = state == "open" and event.decision is not None and expires is not None and expires <= time.time()
+    if late or state == "expired":
+        raise Expired(f"Request {id} has expired. `treadle show {run}` tells how its run stands.")
+    if state != "open":
+        raise AlreadyDecided(
+            f"Request {id} was already {state}. `treadle show {run}` tells how its run stands."
+        )
+    close(connection, event)
+
+
+def close(connection: Connection, event: Decided) -> None:
+    _close(connection, event.request, _state(event))
+
+
+def inbox(connection: Connection, limit: int, offset: int) -> list[Request]:
+    rows = connection.run(
+        "SELECT body FROM requests WHERE state = 'open' AND (expires IS NULL OR expires > ?)"
+        " ORDER BY created, id LIMIT ? OFFSET ?",
+        time.time(),
+        limit,
+        offset,
+    )
+    return [codec.load(connection, body, Request) for (body,) in rows]
+
+
+def _state(event: Decided) -> str:
+    return "expired" if event.decision is None else "decided"
+
+
+def _save(connection: Connection, run: str, request: Request) -> None:
+    connection.run(
+        "INSERT INTO requests VALUES (?, ?, 'open', ?, ?, ?)"
+        " ON CONFLICT (id) DO UPDATE SET expires = excluded.expires, body = excluded.body"
+        " WHERE requests.run = excluded.run",
+        request.id,
+        run,
+        request.created,
+        request.expires,
+        codec.keep(connection, run, codec.pack(codec.encode(request))),
+    )
+
+
+def _close(connection: Connection, id: str, state: str) -> None:
+    connection.run("UPDATE requests SET state = ? WHERE id = ?", state, id)

@@ -1,0 +1,162 @@
+"""The `Store` protocol over any `Database`."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TypeVar
+
+from treadle.core.events import Event
+from treadle.core.outcomes import Request
+from treadle.core.ports.store import Lease, Mail, Memory, Query
+from treadle.core.summary import Summary
+from treadle.stores import codec, journal, listing, requests, search, upkeep
+from treadle.stores.database import Connection, Database, Work
+from treadle.stores.journal import Entry
+from treadle.stores.memory import Notes
+from treadle.stores.watch import Watchers
+
+T = TypeVar("T")
+
+_QUICK = 200_000  # bytes that may be hashed and written on the event loop
+
+
+class SqlStore:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._leases = database.leases
+        self._watchers = Watchers(database)
+
+    def __repr__(self) -> str:
+        return f"<store {self.database.name}>"
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.database.files
+
+    def close(self) -> None:
+        self.database.close()
+
+    async def create(self, events: Sequence[Event], summary: Summary) -> bool:
+        entry, quick = await _entry(events, summary)
+        return await self.database.write(
+            lambda connection: journal.create(connection, entry, None), quick=quick
+        )
+
+    async def begin(self, events: Sequence[Event], summary: Summary) -> Lease | None:
+        entry, quick = await _entry(events, summary)
+        lease = Lease(summary.run, self._leases.token())
+
+        def begin(connection: Connection) -> Lease | None:
+            if not journal.create(connection, entry, lease.token):
+                return None
+            self._leases.hold(connection, lease.token)
+            return lease
+
+        return await self._take(lease, begin, quick)
+
+    async def claim(self, run: str) -> tuple[Lease, Sequence[Mail]]:
+        lease = Lease(run, self._leases.token())
+        return lease, await self._take(
+            lease, lambda connection: journal.claim(connection, self._leases, lease), True
+        )
+
+    async def _take(self, lease: Lease, work: Work[T], quick: bool) -> T:
+        try:
+            # Unsynced: no effect follows until a synced append, which makes all before it durable too.
+            return await self.database.write(work, sync=False, quick=quick)
+        except BaseException:
+            await self.release(lease)
+            raise
+
+    async def append(
+        self,
+        lease: Lease,
+        seq: int,
+        events: Sequence[Event],
+        summary: Summary,
+        *,
+        taken: Sequence[int] = (),
+        sync: bool = True,
+        release: bool = False,
+    ) -> Sequence[Mail]:
+        entry, quick = await _entry(events, summary)
+
+        def append(connection: Connection) -> list[Mail]:
+            if lease.token not in self._leases.held:
+                raise journal.lost(lease.run)
+            return journal.append(connection, lease, seq, entry, taken, release)
+
+        left = await self.database.write(append, sync=sync, quick=quick)
+        if release and not left:
+            self._leases.drop(lease.token)
+        return left
+
+    async def release(self, lease: Lease) -> None:
+        if lease.token in self._leases.held:
+            await self._leases.void(lease)
+
+    async def post(self, mail: Mapping[str, Event]) -> None:
+        self._watchers.tell(await self.database.write(lambda connection: journal.post(connection, mail)))
+
+    def watch(self, run: str, wake: Callable[[], None]) -> AbstractContextManager[None]:
+        return self._watchers.watch(run, wake)
+
+    async def events(self, run: str, after: int = 0) -> list[Event]:
+        return await self.database.read(lambda connection: journal.events(connection, run, after))
+
+    async def journals(self, run: str) -> dict[str, list[Event]]:
+        def journals(connection: Connection) -> dict[str, list[Event]]:
+            tree = [run, *(summary.run for summary in listing.descendants(connection, run))]
+            return {each: journal.events(connection, each) for each in tree}
+
+        return await self.database.read(journals)
+
+    async def summary(self, prefix: str) -> Summary:
+        return await self.database.read(lambda connection: listing.summary(connection, prefix), quick=True)
+
+    async def runs(self, query: Query) -> list[Summary]:
+        find = search.runs if query.search and query.search.strip() else listing.runs
+        return await self.database.read(lambda connection: find(connection, query))
+
+    async def descendants(self, run: str) -> list[Summary]:
+        return await self.database.read(lambda connection: listing.descendants(connection, run))
+
+    async def request(self, prefix: str) -> Request:
+        return await self.database.read(lambda connection: listing.request(connection, prefix), quick=True)
+
+    async def inbox(self, limit: int = 200, offset: int = 0) -> list[Request]:
+        page = listing.bounded(limit), listing.bounded(offset)
+        return await self.database.read(lambda connection: requests.inbox(connection, *page))
+
+    async def driven(self, run: str) -> bool:
+        return await self.database.read(
+            lambda connection: journal.driven(connection, self._leases, run), quick=True
+        )
+
+    async def due(self, agents: Sequence[str] | None = None, limit: int = 100) -> list[Summary]:
+        return await self.database.read(
+            lambda connection: listing.due(connection, self._leases, agents, limit)
+        )
+
+    async def prune(self, before: float, *, dry_run: bool = False) -> list[str]:
+        return await upkeep.prune(self.database, before, dry_run)
+
+    async def rebuild(self, summarise: Callable[[Sequence[Event]], Summary]) -> int:
+        return await upkeep.rebuild(self.database, summarise)
+
+    def memory(self, scope: str) -> Memory:
+        # A digest, so that a scope of any length or characters is a key, and no two are the same.
+        return Notes(self.database, codec.digest(scope.encode(errors="surrogatepass")))
+
+
+async def _entry(events: Sequence[Event], summary: Summary) -> tuple[Entry, bool]:
+    """What to record, and whether it is small."""
+    journalled, summed = codec.encode(events), codec.encode(summary)
+
+    def pack() -> Entry:
+        return Entry(events, summary, codec.pack(journalled), codec.pack(summed))
+
+    if len(journalled) + len(summed) <= _QUICK:
+        return pack(), True
+    return await asyncio.to_thread(pack), False
