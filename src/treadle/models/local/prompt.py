@@ -1,0 +1,98 @@
+"""A view as ChatML. The model's own template drops calls from the history, so we write the prompt."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import assert_never
+
+from treadle.core.errors import ModelError
+from treadle.core.messages import (
+    Assistant,
+    Call,
+    Content,
+    Media,
+    Message,
+    Result,
+    Results,
+    User,
+    View,
+    text_of,
+)
+
+
+class Mark(str):
+    """A piece of the prompt's own frame. No other piece may become a control token, whatever it spells."""
+
+
+START, END = Mark("<|im_start|>"), Mark("<|im_end|>")
+THINK, END_THINK = Mark("<think>"), Mark("</think>")
+CALL, END_CALL = Mark("<tool_call>"), Mark("</tool_call>")
+RESULT, END_RESULT = Mark("<tool_response>"), Mark("</tool_response>")
+
+_NO_THOUGHT = (THINK, "\n\n", END_THINK, "\n")
+
+
+def render(view: View, thinks: bool) -> list[str]:
+    """The prompt, in pieces. `thinks` says that the model has a reasoning mode, to be turned on or off."""
+    pieces = [START, "system\n", *_system(view, thinks), END, "\n"]
+    for message in view.messages:
+        pieces += [START, *_message(message, thinks), END, "\n"]
+    opening = (THINK, "\n") if reasons(view) else _NO_THOUGHT
+    return [*pieces, START, "assistant\n", *(opening if thinks else ())]
+
+
+def reasons(view: View) -> bool:
+    return view.settings.effort not in (None, "none", "minimal", "low")
+
+
+def _system(view: View, thinks: bool) -> Iterator[str]:
+    if thinks:
+        mode = "/think" if reasons(view) else "/no_think"
+        yield f"## Metadata\n\nReasoning Mode: {mode}\n\n## Custom Instructions\n\n"
+    yield f"{view.instructions or 'You are a helpful assistant.'}\n\n"
+    if view.tools:
+        yield "### Tools\n\nYou may call one or more functions to assist with the user query.\n<tools>\n"
+        for tool in view.tools:
+            yield _json({"name": tool.name, "description": tool.description, "parameters": tool.parameters})
+            yield "\n"
+        yield "</tools>\n\nFor each function call, return a json object within XML tags:\n"
+        yield from (CALL, '\n{"name": <function-name>, "arguments": <args-json-object>}\n', END_CALL, "\n\n")
+    if view.output is not None:
+        yield f"Give your final answer as JSON that meets this schema:\n{_json(view.output)}\n\n"
+
+
+def _message(message: Message, thinks: bool) -> Iterator[str]:
+    match message:
+        case User(content):
+            yield f"user\n{_text(content)}"
+        case Assistant(parts):
+            yield from ("assistant\n", *(_NO_THOUGHT if thinks else ()), text := text_of(parts))
+            for index, call in enumerate(part for part in parts if isinstance(part, Call)):
+                body = f'\n{{"name": {_json(call.tool)}, "arguments": {call.arguments or "{}"}}}\n'
+                yield from ("\n" if text or index else "", CALL, body, END_CALL)
+        case Results(results):
+            yield "user"
+            for result in results:
+                yield from ("\n", RESULT, f"\n{_result(result)}\n", END_RESULT)
+        case _:
+            assert_never(message)
+
+
+def _result(result: Result) -> str:
+    text = _text(result.content)
+    return text if result.status == "ok" else f"[{result.status}] {text}"
+
+
+def _text(content: Iterable[Content]) -> str:
+    texts = []
+    for part in content:
+        if isinstance(part, Media):
+            raise ModelError(
+                f"The local model reads only text, and was given {part.name or 'a file'} ({part.media_type}). "
+                "Use a model that takes images and PDFs, such as anthropic:NAME, openai:NAME or gemini:NAME."
+            )
+        texts.append(part.text)
+    return "\n".join(texts)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
