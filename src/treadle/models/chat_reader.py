@@ -1,0 +1,272 @@
+"""Chat Completions replies, as compatible servers really send them."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from treadle.core.messages import Call, Part, Reply, Stop, Text, Thought, Usage
+from treadle.core.ports.model import Emit
+from treadle.models import faults, wire
+from treadle.models.wire import Count, Draft, Json, Target
+
+STOPS: dict[str, Stop] = {
+    "stop": "end",
+    "tool_calls": "tools",
+    "function_call": "tools",
+    "length": "truncated",
+    "content_filter": "refused",
+    "eos": "end",  # Together
+    "eos_token": "end",  # Text Generation Inference
+    "stop_sequence": "end",
+    "model_length": "context_full",  # Mistral
+}
+
+_OPEN, _CLOSE = "<think>", "</think>"
+
+
+class _Function(Struct):
+    name: str | None = None
+    arguments: Any = None
+
+
+class _CallDelta(Struct):
+    index: int | None = None
+    id: str | int | None = None
+    function: _Function | None = None
+    extra_content: Json | None = None  # Gemini's thought signature
+
+
+class _Piece(Struct):
+    text: str | None = None
+    thinking: "str | list[_Piece] | None" = None  # Mistral
+
+
+class _Delta(Struct):
+    content: str | list[_Piece] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_details: list[Json] | None = None  # OpenRouter
+    tool_calls: list[_CallDelta] | None = None
+    function_call: _Function | None = None
+
+
+class _Choice(Struct):
+    index: int | None = None
+    delta: _Delta | None = None
+    message: _Delta | None = None  # when the server did not stream
+    finish_reason: str | None = None
+    error: Any = None
+
+
+class _Details(Struct):
+    cached_tokens: Count = None
+    cache_write_tokens: Count = None
+
+
+class _Usage(Struct):
+    prompt_tokens: Count = None
+    completion_tokens: Count = None
+    prompt_tokens_details: _Details | None = None
+    prompt_cache_hit_tokens: Count = None  # DeepSeek
+    cost: Any = None  # OpenRouter
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    object: str | None = None
+
+
+_CHUNK = msgspec.json.Decoder(_Chunk, strict=False)
+_ANY = msgspec.json.Decoder()
+
+
+class _OpenCall(Struct):
+    index: int | None
+    id: str
+    name: str = ""
+    pieces: list[str] = []  # noqa: RUF012
+    extra: Json | None = None
+
+    def is_whole(self) -> bool:
+        try:
+            msgspec.json.decode("".join(self.pieces))
+        except (ValueError, RecursionError):
+            return False
+        return True
+
+
+class _Content:
+    """Servers without a reasoning parser leave the thought at the start of the text, inside tags."""
+
+    def __init__(self, text: Draft, thought: Draft) -> None:
+        self._text, self._thought = text, thought
+        self._state = "start"
+        self._held = ""
+
+    def add(self, piece: str) -> None:
+        if self._state == "text":
+            return self._text.add(piece)
+        held, self._held = self._held + piece, ""
+        if self._state == "start":
+            start = held.lstrip()
+            if start.startswith(_OPEN):
+                self._state, held = "thought", start.removeprefix(_OPEN)
+            elif _OPEN.startswith(start) and len(held) < 100:
+                self._held, held = held, ""
+            else:
+                self._state = "text"
+        if self._state == "thought":
+            thought, closed, held = held.partition(_CLOSE)
+            if closed:
+                self._state = "gap"
+            else:
+                thought, self._held = thought[: -len(_CLOSE)], thought[-len(_CLOSE) :]
+            self._thought.add(thought)
+        if self._state == "gap" and (held := held.lstrip()):
+            self._state = "text"
+        return self._text.add(held)
+
+    def close(self) -> None:
+        (self._thought if self._state == "thought" else self._text).add(self._held)
+
+
+class ChatReader:
+    def __init__(self, target: Target, emit: Emit) -> None:
+        self.done = False
+        self._target = target
+        self._text, self._thought = Draft(emit), Draft(emit, thought=True)
+        self._content = _Content(self._text, self._thought)
+        self._thought_field = ""
+        self._details: list[Json] = []
+        self._calls: list[_OpenCall] = []
+        self._finish: str | None = None
+        self._refused = False
+        self._usage = _Usage()
+
+    def feed(self, data: bytes) -> None:
+        if data == b"[DONE]":
+            self.done = True
+            return
+        chunk = wire.loads(_CHUNK, data)
+        if chunk.error or chunk.object == "error":
+            raise faults.from_stream(wire.loads(_ANY, data))
+        if chunk.usage and (chunk.usage.prompt_tokens or chunk.usage.completion_tokens):
+            self._usage = chunk.usage
+        for choice in chunk.choices or ():
+            if choice.error or choice.finish_reason == "error":
+                raise faults.from_stream(choice.error or "the model failed in mid-reply")
+            if choice.index:
+                continue
+            if delta := choice.delta or choice.message:
+                self._add(delta, whole=choice.delta is None)
+            # A gateway may add a bland "stop" after the real reason.
+            if choice.finish_reason and STOPS.get(self._finish or "stop") in ("end", "tools"):
+                self._finish = choice.finish_reason
+
+    def _add(self, delta: _Delta, *, whole: bool) -> None:
+        if thought := delta.reasoning_content or delta.reasoning:  # vLLM sends the same text in both
+            self._thought_field = "reasoning_content" if delta.reasoning_content else "reasoning"
+            self._thought.add(thought)
+        if isinstance(delta.content, str):
+            self._content.add(delta.content)
+        elif delta.content:
+            for piece in delta.content:
+                inner = piece.thinking
+                self._thought.add("".join(p.text or "" for p in inner) if isinstance(inner, list) else inner)
+                self._content.add(piece.text or "")
+        if delta.refusal:
+            self._refused = True
+            self._text.add(delta.refusal)
+        for detail in delta.reasoning_details or ():
+            self._add_detail(detail)
+        for position, call in enumerate(delta.tool_calls or ()):
+            if whole:
+                call.index = position
+            self._add_call(call)
+        if delta.function_call and (delta.function_call.name or delta.function_call.arguments):
+            self._add_call(_CallDelta(function=delta.function_call))
+
+    def _add_detail(self, detail: Json) -> None:
+        """A block's text comes in pieces, and its signature after them."""
+        last = self._details[-1] if self._details else {}
+        field = next((key for key in ("text", "summary") if detail.get("type") == f"reasoning.{key}"), None)
+        if field and all(last.get(key) == detail.get(key) for key in ("type", "index")):
+            text = f"{last.get(field) or ''}{detail.get(field) or ''}"
+            last |= {key: value for key, value in detail.items() if value} | {field: text}
+        else:
+            self._details.append(detail)
+
+    def _add_call(self, delta: _CallDelta) -> None:
+        function = delta.function or _Function()
+        call_id = "" if delta.id is None else str(delta.id)
+        piece = function.arguments
+        if not isinstance(piece, str):
+            piece = wire.arguments_text(piece) if piece not in (None, {}) else ""
+        call = self._continued(delta.index, call_id, function.name, piece)
+        if call is None:
+            if not (call_id or function.name or piece):
+                return
+            self._calls.append(call := _OpenCall(delta.index, call_id))
+        call.id = call.id or call_id
+        if function.name and function.name != call.name:
+            call.name += function.name
+        if piece:
+            if call.pieces == ["{}"] and piece.startswith("{"):  # a placeholder came first
+                call.pieces.clear()
+            call.pieces.append(piece)
+        call.extra = delta.extra_content or call.extra
+
+    def _continued(self, index: int | None, call_id: str, name: str | None, piece: str) -> _OpenCall | None:
+        """Servers leave indexes out, repeat them, repeat ids, or make up a new id for every delta."""
+        peers = [call for call in self._calls if index is None or call.index in (index, None)]
+        call = next((call for call in reversed(peers) if call_id and call.id == call_id), None)
+        if call is None:
+            if not peers:
+                return None
+            call = peers[-1]
+            if call_id and call.id and (name or index is None):
+                return None
+        elif not piece:
+            return call
+        if not name:
+            return call
+        if index is None and not call_id and call.name not in ("", name):
+            return None
+        fresh = piece.lstrip().startswith("{") or not (piece or call.name == name and index is not None)
+        return None if fresh and call.name and call.is_whole() else call
+
+    def reply(self) -> Reply:
+        stop = wire.stop_of(STOPS, self._finish, calls=bool(self._calls))
+        self._content.close()
+        parts: list[Part] = []
+        if thought := self._thought.text:
+            parts.append(Thought(thought))
+        if self._details:
+            parts.append(wire.seal(self._target.name, {"message": {"reasoning_details": self._details}}))
+        elif self._thought_field and self._calls:  # DeepSeek and Kimi reject a call without its reasoning
+            parts.append(wire.seal(self._target.name, {"thought": self._thought_field}))
+        if text := self._text.text:
+            parts.append(Text(text))
+        for call in self._calls:
+            if call.extra:
+                parts.append(wire.seal(self._target.name, {"call": {"extra_content": call.extra}}))
+            parts.append(Call(call.id, call.name, wire.arguments_text("".join(call.pieces))))
+        if self._refused:
+            return Reply(tuple(parts), "refused", self._counted(), "refusal")
+        return Reply(tuple(parts), stop, self._counted(), self._finish or "")
+
+    def _counted(self) -> Usage:
+        usage = self._usage
+        details = usage.prompt_tokens_details or _Details()
+        billed = self._target.provider == "openrouter" and isinstance(usage.cost, int | float)
+        return Usage(
+            usage.prompt_tokens or 0,
+            usage.completion_tokens or 0,
+            details.cached_tokens or usage.prompt_cache_hit_tokens or 0,
+            details.cache_write_tokens or 0,
+            float(usage.cost) if billed and 0 <= usage.cost < 1e9 else None,
+        )

@@ -1,0 +1,116 @@
+"""One reply from a list of models: retries, fallback and cost."""
+
+import time
+from collections.abc import Hashable, Sequence
+from typing import Self
+
+from msgspec.structs import replace
+
+from treadle.core.errors import ModelError
+from treadle.core.events import Retrying
+from treadle.core.messages import Reply, Usage, View
+from treadle.core.ports.model import Emit, Model
+from treadle.models import http, retry
+from treadle.models.prices import Price
+from treadle.models.remote import Remote
+
+_REST = 60.0  # seconds for which a model that failed goes to the back of the list
+
+
+class Router:
+    def __init__(self, models: Sequence[Model], price: Price | None = None) -> None:
+        self._models, self._price = tuple(models), price
+        self._retries = int(http.number("TREADLE_RETRIES", 2))
+        self._resting: dict[int, float] = {}
+        self.names = tuple(model.name for model in models)
+        self.secrets = tuple(
+            dict.fromkeys(secret for model in models if isinstance(model, Remote) for secret in model.secrets)
+        )
+
+    @property
+    def window(self) -> int | None:
+        """The smallest known context window, since any of the models may have to take over."""
+        return min(filter(None, map(_window, self._models)), default=None)
+
+    @property
+    def priced(self) -> bool:
+        return self._price is not None or all(map(_priced, self._models))
+
+    async def __aenter__(self) -> Self:
+        http.hold()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await http.release()
+
+    async def reply(self, view: View, emit: Emit) -> Reply:
+        order = sorted(self._models, key=self._is_resting)
+        errors: list[ModelError] = []
+        async with self:
+            for model in order:
+                if errors:
+                    emit(Retrying(f"{errors[-1]} Falling back to {model.name}."))
+                try:
+                    reply = await self._persist(model, view, emit, last=len(errors) == len(order) - 1)
+                except ModelError as error:
+                    errors.append(error)
+                    if error.fault not in ("unavailable", "quota"):
+                        break
+                    self._resting[id(model)] = time.monotonic() + _REST
+                else:
+                    self._resting.pop(id(model), None)
+                    usage = replace(reply.usage, cost=self._cost(model, reply.usage))
+                    return replace(reply, model=model.name, usage=usage)
+        raise ModelError(" Then ".join(map(str, errors)), errors[-1].fault, window=errors[-1].window)
+
+    async def _persist(self, model: Model, view: View, emit: Emit, *, last: bool) -> Reply:
+        key, failures, seconds = _key(model), 0, 0.0
+        while True:
+            await retry.wait(key, seconds, emit)
+            try:
+                return await _attempt(model, view, emit)
+            except ModelError as error:
+                failures += 1
+                retry.share(key, error)
+                delay = retry.delay(error, failures, self._retries, last=last)
+                if delay is None:
+                    raise
+                seconds = delay
+                emit(Retrying(str(error), seconds))
+
+    def _is_resting(self, model: Model) -> bool:
+        return self._resting.get(id(model), 0.0) > time.monotonic() or retry.long_paused(_key(model))
+
+    def _cost(self, model: Model, usage: Usage) -> float | None:
+        if isinstance(model, Remote):
+            if self._price is None and usage.cost is None:
+                return model.listing.cost(usage)
+        elif usage.cost is not None or _is_local(model):
+            return usage.cost or 0.0
+        return self._price.cost(usage) if self._price else usage.cost
+
+
+async def _attempt(model: Model, view: View, emit: Emit) -> Reply:
+    reply = await model.reply(view, emit)
+    if not isinstance(reply, Reply):
+        raise ModelError(f"{model.name}: `reply` returned a {type(reply).__name__}. Return a Reply.")
+    return reply
+
+
+def _key(model: Model) -> Hashable:
+    """What a rate limit applies to."""
+    return (model.url, model.name) if isinstance(model, Remote) else model.name
+
+
+def _is_local(model: Model) -> bool:
+    return model.name.partition(":")[0] == "local"
+
+
+def _window(model: Model) -> int | None:
+    return model.listing.window if isinstance(model, Remote) else getattr(model, "window", None)
+
+
+def _priced(model: Model) -> bool:
+    if isinstance(model, Remote):
+        return bool(model.listing.tiers)
+    return _is_local(model) or bool(getattr(model, "priced", False))

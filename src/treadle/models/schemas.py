@@ -1,0 +1,154 @@
+"""JSON Schemas as providers take them. A schema is only ever loosened: the original still does the checking."""
+
+from collections.abc import Callable
+from typing import Any
+
+from treadle.models.wire import Json
+
+_ONE = ("items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames")
+_MANY = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_NAMED = ("properties", "$defs", "definitions", "patternProperties")
+_UNIONS = ("anyOf", "oneOf", "allOf")
+_NOT_AT_ROOT = (*_UNIONS, "$ref", "$schema", "not", "enum", "const", "if", "then", "else")
+_NOTES = ("title", "description", "$defs", "definitions", "$schema", "$id", "$comment", "default", "examples")
+_STRICT = {
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    "items",
+    "enum",
+    "const",
+    "anyOf",
+    "$ref",
+}
+_GEMINI = {
+    *("$id", "$defs", "$ref", "$anchor", "type", "format", "title", "description", "enum", "items"),
+    *("prefixItems", "minItems", "maxItems", "minimum", "maximum", "anyOf", "properties"),
+    *("additionalProperties", "required"),
+}
+
+
+def parameters(schema: Json) -> Json:
+    """A tool's schema with a plain object at its root, and items for every array."""
+    return _mapped(_flat(schema, schema, ()), _with_items)
+
+
+def rooted(schema: Json) -> Json | None:
+    """An output schema with an object at its root, if it describes one."""
+    root = {**_resolved(schema, schema), **{key: schema[key] for key in _NAMED[1:3] if key in schema}}
+    if root.get("type") != "object" or any(key in root for key in _UNIONS):
+        return None
+    return _mapped({key: value for key, value in root.items() if key != "$schema"}, _with_items)
+
+
+def closed(schema: Json, *, all_required: bool) -> Json | None:
+    """The schema for constrained decoding, with no unnamed keys; None if that would rule out a real answer."""
+    fits = True
+
+    def close(node: Json) -> Json:
+        nonlocal fits
+        kept = _only(node, _STRICT | {"title", "description", "$defs", "definitions"})
+        if "$ref" in kept:
+            return {"$ref": kept["$ref"]}
+        if "properties" in kept or "object" in _types(kept):
+            names = kept.get("properties")
+            if not names or kept.get("additionalProperties") or "patternProperties" in node:
+                fits = False
+            elif all_required and set(names) != set(kept.get("required", ())):
+                fits = False
+            kept["additionalProperties"] = False
+        if "type" not in kept and (values := kept.get("enum")) and all(isinstance(v, str) for v in values):
+            kept["type"] = "string"
+        if not kept.keys() & {"type", "anyOf"} or node.keys() & {"allOf", "oneOf", "prefixItems"}:
+            fits = False
+        return kept
+
+    result = _mapped(schema, close)
+    return result if fits else None
+
+
+def for_gemini(schema: Json) -> Json:
+    def adapt(node: Json) -> Json:
+        if "$ref" in node:  # it may have no siblings but those that start with "$"
+            node["$ref"] = str(node["$ref"]).replace("#/definitions/", "#/$defs/")
+        for old, new in (("definitions", "$defs"), ("oneOf", "anyOf")):
+            if old in node and new not in node:
+                node[new] = node.pop(old)
+        if "const" in node:
+            node["enum"] = [node.pop("const")]
+        if "$ref" in node:
+            return {key: node[key] for key in ("$ref", "$defs") if key in node}
+        plain = all(type(value) in (str, int, float) for value in node.get("enum", ()))
+        return _only(node, _GEMINI if plain else _GEMINI - {"enum"})
+
+    return _mapped(schema, adapt)
+
+
+def _only(node: Json, keywords: set[str]) -> Json:
+    """Other keywords move into the description, where the model can still read them."""
+    kept = {key: value for key, value in node.items() if key in keywords}
+    lost = [f"{key}: {value}" for key, value in node.items() if key not in keywords and key not in _NOTES]
+    if lost:
+        kept["description"] = f"{node.get('description', '')} ({'; '.join(lost)})".lstrip()
+    return kept
+
+
+def _types(node: Json) -> list[Any]:
+    kind = node.get("type")
+    return kind if isinstance(kind, list) else [kind]
+
+
+def _with_items(node: Json) -> Json:
+    return {**node, "items": {}} if "array" in _types(node) and "items" not in node else node
+
+
+def _mapped(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """Applies `change` to a copy of every subschema, from the inside out."""
+
+    def visit(value: Any) -> Any:
+        return _mapped(value, change) if isinstance(value, dict) else value
+
+    node = {}
+    for key, value in schema.items():
+        if key in _NAMED and isinstance(value, dict):
+            node[key] = {name: visit(each) for name, each in value.items()}
+        elif key in _MANY and isinstance(value, list):
+            node[key] = [visit(each) for each in value]
+        else:
+            node[key] = visit(value) if key in _ONE else value
+    return change(node)
+
+
+def _resolved(node: Json, root: Json) -> Json:
+    reference = node.get("$ref")
+    if not isinstance(reference, str) or not reference.startswith("#/"):
+        return node
+    found: Any = root
+    for step in reference[2:].split("/"):
+        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+    rest = {key: value for key, value in node.items() if key != "$ref"}
+    return {**found, **rest} if isinstance(found, dict) else rest
+
+
+def _flat(node: Json, root: Json, seen: tuple[object, ...]) -> Json:
+    """One object with the properties of every branch, and what all of them require."""
+    if "$ref" in node:
+        seen, node = (*seen, node["$ref"]), {} if node["$ref"] in seen else _resolved(node, root)
+    properties: Json = dict(node.get("properties") or {})
+    required = list(node["required"]) if isinstance(node.get("required"), list) else []
+    flat = {key: value for key, value in node.items() if key not in (*_NOT_AT_ROOT, "required")}
+    for union in _UNIONS:
+        branches = [_flat(each, root, seen) for each in node.get(union) or () if isinstance(each, dict)]
+        needs = [branch.get("required", []) for branch in branches]
+        for branch, names in zip(branches, needs, strict=True):
+            for name, schema in branch["properties"].items():
+                old = properties.setdefault(name, schema)
+                if old != schema:
+                    properties[name] = {"anyOf": [old, schema]}
+            required += [name for name in names if union == "allOf" or all(name in each for each in needs)]
+        if union != "allOf" and any(needs):
+            choices = " or ".join(f"({', '.join(names)})" for names in needs)
+            flat["description"] = f"{flat.get('description', '')} Give {choices}.".lstrip()
+    flat |= {"type": "object", "properties": properties}
+    return flat | {"required": list(dict.fromkeys(required))} if required else flat

@@ -1,0 +1,255 @@
+"""What a wire protocol's module offers, and the parts of encoding and decoding that they share."""
+
+import json
+import re
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Mapping
+from hashlib import sha256
+from typing import Annotated, Any, Protocol, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from treadle.core.errors import ModelError
+from treadle.core.events import Delta
+from treadle.core.messages import (
+    Assistant,
+    Call,
+    Content,
+    Media,
+    Message,
+    Opaque,
+    Reply,
+    Stop,
+    Text,
+    ToolSpec,
+    User,
+    View,
+)
+from treadle.core.ports.model import Emit
+from treadle.core.text import shorten
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**40)] | None  # of tokens
+
+PDF = "application/pdf"
+IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+BLANK = "(empty)"  # providers reject empty text
+
+_NAME = re.compile(r"[A-Za-z0-9_-]+")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_OBJECT = msgspec.json.Decoder(Json)
+
+
+class Target(Struct, frozen=True):
+    """All that a request's body may depend on besides the view, so that the journal can rebuild it."""
+
+    provider: str
+    model: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.provider}:{self.model}"
+
+
+class Reader(Protocol):
+    """Builds one reply from a stream's events, or from a plain JSON body."""
+
+    done: bool  # nothing more will come
+
+    def feed(self, data: bytes) -> None: ...
+
+    def reply(self) -> Reply: ...
+
+
+class Wire(Protocol):
+    def url(self, base: str, target: Target) -> str: ...
+
+    def headers(self, target: Target, view: View) -> dict[str, str]: ...
+
+    def encode(self, target: Target, view: View) -> bytes: ...
+
+    def reader(self, target: Target, emit: Emit) -> Reader: ...
+
+
+class Draft:
+    """Text that is still arriving."""
+
+    def __init__(self, emit: Emit, *, thought: bool = False) -> None:
+        self._emit, self._thought = emit, thought
+        self._pieces: list[str] = []
+
+    def add(self, text: str | None) -> None:
+        if text:
+            self._pieces.append(text)
+            self._emit(Delta(text, self._thought))
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+
+class History:
+    """A view's tools and messages as one model's JSON, kept in the view's memo and only ever extended."""
+
+    def __init__(self, tools: list[Json]) -> None:
+        self.tools = msgspec.Raw(dumps(tools)) if tools else None
+        self.count = 0
+        self.items = bytearray()  # each one follows a comma
+
+
+def history(
+    target: Target,
+    view: View,
+    tool: Callable[[ToolSpec], Json],
+    message: Callable[[Target, Message], list[Json]],
+) -> History:
+    """Brings the history up to date. A paused reply at the end is left to the wire."""
+    known: History | None = view.memo.get(target.name)
+    if known is None:
+        known = view.memo[target.name] = History([tool(spec) for spec in view.tools])
+    for new in view.messages[known.count : len(view.messages) - len(paused(view))]:
+        known.items += _items(message(target, new))
+        known.count += 1
+    return known
+
+
+def paused(view: View) -> tuple[Message, ...]:
+    """The pieces of a reply that is to be continued."""
+    end = len(view.messages)
+    while end and isinstance(view.messages[end - 1], Assistant):
+        end -= 1
+    return view.messages[end:]
+
+
+def resumed(target: Target, view: View, message: Callable[[Target, Message], list[Json]]) -> list[Json]:
+    """The end of a request whose last reply was paused in a way that this wire cannot continue."""
+    pieces = paused(view)
+    ending = (*pieces, User((Text("Continue."),))) if pieces else ()
+    return [item for piece in ending for item in message(target, piece)]
+
+
+def body(
+    head: Json, view: View, key: str, known: History, before: Iterable[Json] = (), after: Iterable[Json] = ()
+) -> bytes:
+    """The messages go last, so that each request extends the one before it (rule 7)."""
+    fields = merged(head, view.settings.extra)
+    if key in fields:
+        raise ModelError(f"The setting `extra` may not replace `{key}`. Remove it.")
+    first = _items(before)
+    items = (first[1:], known.items) if first else (memoryview(known.items)[1:],)
+    last = _items(after)
+    opening = dumps({**fields, key: []})[:-2]
+    return b"".join((opening, *items, last if first or known.items else last[1:], b"]}"))
+
+
+def merged(base: Json, extra: Mapping[str, Any]) -> Json:
+    """Objects merge key by key, and None removes a key."""
+    result = {**base}
+    for key, value in extra.items():
+        old = result.get(key)
+        result[key] = merged(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+    return present(result)
+
+
+def present(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _items(items: Iterable[Json]) -> bytes:
+    return b"".join([b"," + dumps(item) for item in items])
+
+
+def dumps(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # half of a surrogate pair, as in a file name that is not UTF-8
+        return _mended(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_plain))
+
+
+def _plain(raw: msgspec.Raw) -> object:
+    return msgspec.json.decode(raw)
+
+
+def _mended(text: str) -> bytes:
+    return _SURROGATE.sub("\ufffd", text).encode()
+
+
+def loads(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
+    try:
+        try:
+            return decoder.decode(data)
+        except msgspec.ValidationError:
+            raise
+        except ValueError:  # some servers cut a character in two between chunks
+            value = json.loads(data.decode(errors="replace"), strict=False)
+            return decoder.decode(_mended(json.dumps(value, ensure_ascii=False)))
+    except (ValueError, RecursionError) as error:
+        text = shorten(data[:800].decode(errors="replace"), 200)
+        raise ModelError(f"the reply could not be read ({error}): {text}", "unavailable") from None
+
+
+def stop_of(stops: Mapping[str, Stop], raw: str | None, *, calls: bool) -> Stop:
+    if not raw:
+        raise ModelError("the reply ended with no stop reason.", "unavailable")
+    stop = stops.get(raw, "unknown")
+    return "tools" if stop == "end" and calls else stop
+
+
+def arguments_text(value: object) -> str:
+    """Servers send a call's arguments as JSON text, as an object, or blank for none."""
+    if isinstance(value, str):
+        return value if value.strip() else "{}"
+    return "{}" if value is None else dumps(value).decode()
+
+
+def arguments(call: Call) -> str:
+    """The text of a JSON object. Servers parse the history, so anything else is wrapped in one."""
+    try:
+        _OBJECT.decode(call.arguments)
+    except (ValueError, RecursionError):
+        return dumps({"invalid_arguments": call.arguments} if call.arguments.strip() else {}).decode()
+    return call.arguments
+
+
+def legal(name: str, limit: int = 64) -> str:
+    """An id or a tool's name that every provider takes. It may come from another, or be made up."""
+    if len(name) <= limit and _NAME.fullmatch(name):
+        return name
+    digest = sha256(name.encode(errors="replace")).hexdigest()[:12]
+    return "_".join([*_NAME.findall(name)])[: limit - 13] + "_" + digest
+
+
+def seal(provider: str, value: Json) -> Opaque:
+    return Opaque(provider, dumps(value).decode())
+
+
+def unseal(provider: str, part: Opaque) -> Json:
+    """Empty for another provider's block (rule 6)."""
+    return _OBJECT.decode(part.data) if part.provider == provider else {}
+
+
+def filled(content: Iterable[Content]) -> list[Content]:
+    return [part for part in content if isinstance(part, Media) or part.text.strip()] or [Text(BLANK)]
+
+
+def prose(content: Iterable[Content]) -> str:
+    return "\n".join([part.text for part in content if isinstance(part, Text)]) or BLANK
+
+
+def base64(target: Target, media: Media, taken: tuple[str, ...] = (*IMAGES, PDF)) -> str:
+    if media.media_type not in taken:
+        raise ModelError(
+            f"it cannot read {media.name or 'an attachment'} ({media.media_type}); {target.provider} takes "
+            f"{', '.join(taken)}. Convert the file, or use a model that takes it."
+        )
+    return b64encode(media.data).decode()
+
+
+def instructions(view: View, *, with_schema: bool) -> str:
+    """`with_schema` is for a model that would not otherwise be shown the output schema."""
+    if view.output is None or not with_schema:
+        return view.instructions
+    wanted = f"Give your final answer as JSON alone, matching this schema:\n{dumps(view.output).decode()}"
+    return f"{view.instructions}\n\n{wanted}".lstrip()
