@@ -1,0 +1,64 @@
+"""A server's content blocks, as what a model can be shown."""
+
+import base64
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+
+import mcp_types as types
+
+from treadle.core.messages import Content, Media, Text
+from treadle.core.ports.tool import Output
+from treadle.tools.results import clean, media_type
+
+
+def output_of(result: types.CallToolResult) -> Output:
+    content = content_of(result.content)
+    data = result.structured_content
+    if data is not None and not _repeats(data, content):
+        content += (Text(clean(json.dumps(data, ensure_ascii=False, separators=(",", ":")))),)
+    return Output(content or (Text("(no result)"),), "error" if result.is_error else "ok")
+
+
+def _repeats(data: object, content: tuple[Content, ...]) -> bool:
+    """Most servers send a structured result as text too, and the model needs it only once."""
+    if content and isinstance(data, dict) and list(data) in (["result"], ["content"]):
+        return True  # how the official SDKs wrap a plain return value
+    for part in content:
+        with suppress(ValueError, RecursionError):
+            if isinstance(part, Text) and json.loads(part.text) == data:
+                return True
+    return False
+
+
+def content_of(blocks: Iterable[object]) -> tuple[Content, ...]:
+    return tuple(part for part in map(_part, blocks) if part != Text(""))
+
+
+def _part(block: object) -> Content:
+    match block:
+        case types.TextContent() | types.TextResourceContents():
+            return Text(clean(block.text))
+        case types.ImageContent() | types.AudioContent():
+            return _binary(block.data, block.mime_type, "")
+        case types.BlobResourceContents():
+            return _binary(block.blob, block.mime_type or "binary data", block.uri)
+        case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
+            return Text(clean(f"[Resource {resource.uri}]\n{resource.text}"))
+        case types.EmbeddedResource():
+            return _part(block.resource)
+        case types.ResourceLink():
+            return Text(clean(f"[Link to the resource {block.uri}] {block.description or block.name}"))
+    return Text(f"[A block of the type '{getattr(block, 'type', '')}', which cannot be shown]")
+
+
+def _binary(encoded: str, claimed: str, uri: str) -> Content:
+    try:
+        data = base64.b64decode(encoded + "==")
+    except ValueError:
+        return Text(clean(f"[{claimed} that is not valid base64]"))
+    if kind := media_type(data):  # from the bytes: a provider rejects a whole request over a wrong label
+        return Media(kind, data, clean(uri.rpartition("/")[2][:100]))
+    if claimed.startswith("text/") or claimed.endswith(("json", "xml", "yaml")):
+        return Text(clean(data.decode("utf-8", "replace")))
+    return Text(clean(f"[{len(data):,} bytes of {claimed}{uri and f' at {uri}'}, which cannot be shown]"))

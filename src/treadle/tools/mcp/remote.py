@@ -1,0 +1,49 @@
+"""A server at a URL, over streamable HTTP or the SSE transport that came before it."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager
+
+import httpx2
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+
+from treadle.tools.mcp import oauth
+from treadle.tools.mcp.config import Server, Transport
+from treadle.tools.mcp.streams import MAX_MESSAGE, Streams
+
+
+@asynccontextmanager
+async def streams(
+    server: Server,
+    transport: Transport,
+    posted: Callable[[int], None],
+    patience: Callable[[], AbstractContextManager[None]],
+) -> AsyncIterator[Streams]:
+    """`posted` hears each POST's status, which the SDK drops, in the context of the call that sent it."""
+
+    async def note(response: httpx2.Response) -> None:
+        if response.request.method == "POST" and "json" in response.request.headers.get("content-type", ""):
+            posted(response.status_code)
+
+    def client(*_: object, **__: object) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(
+            headers=server.headers,
+            auth=oauth.auth_for(server, patience),
+            timeout=httpx2.Timeout(30, read=None),  # a call's deadline is the driver's business
+            limits=httpx2.Limits(max_connections=None),
+            event_hooks={"response": [note]},
+        )
+
+    if transport == "sse":
+        async with sse_client(
+            server.url, httpx_client_factory=client, max_sse_event_size=MAX_MESSAGE
+        ) as pair:
+            yield pair
+        return
+    async with (
+        client() as http,
+        streamable_http_client(
+            server.url, http_client=http, max_sse_event_size=MAX_MESSAGE, keep_open_on_network_error=True
+        ) as pair,
+    ):
+        yield pair
