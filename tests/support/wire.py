@@ -22,6 +22,7 @@ in its request's own thread, so it may block. A plain string means `say(string)`
 import contextlib
 import json
 import socket
+import sys
 import threading
 from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -170,8 +171,6 @@ class _Server(ThreadingHTTPServer):
         self.server_port = self.server_address[1]
 
     def handle_error(self, request, client_address):
-        import sys
-
         if not isinstance(sys.exception(), OSError):
             super().handle_error(request, client_address)
 

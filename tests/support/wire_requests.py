@@ -6,6 +6,7 @@ from base64 import b64encode
 from dataclasses import dataclass, field
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+GEMINI_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}")
 
 
 class Invalid(Exception):
@@ -85,8 +86,9 @@ def read(seen):
     need(seen.messages, "at least one message is required")
     need(seen.body.get("tools") != [], "tools: an empty list is not allowed")
     need(seen.schemas or seen.may_call, "tool_choice is only allowed with tools")
+    names = GEMINI_NAME if seen.wire == "gemini" else NAME
     for name, schema in seen.schemas.items():
-        need(NAME.fullmatch(name), f"invalid tool name {name!r}")
+        need(names.fullmatch(name), f"invalid tool name {name!r}")
         need(schema.get("type") == "object", f"{name}: the schema must be an object")
         need(not schema.keys() & {"anyOf", "oneOf", "allOf"}, f"{name}: no union at the top of a schema")
     waiting, used = [], set()
@@ -97,7 +99,7 @@ def read(seen):
         need(not waiting, f"calls without results: {waiting}")
         for id, name, arguments in item.calls:
             need(id and id not in used, f"call id {id!r} is missing or repeated")
-            need(NAME.fullmatch(name), f"invalid tool name {name!r} in the history")
+            need(names.fullmatch(name), f"invalid tool name {name!r} in the history")
             need(isinstance(arguments, dict), "a call's arguments must be an object")
             used.add(id)
             waiting.append(id)
@@ -218,7 +220,6 @@ def _gemini(seen):
     body = seen.body
     seen.model = seen.path.rpartition("/models/")[2].partition(":")[0]
     declarations = [each for tool in body.get("tools", ()) for each in tool["functionDeclarations"]]
-    need(all(re.match("[A-Za-z_]", each["name"]) for each in declarations), "invalid function name")
     seen.schemas = {each["name"]: each["parametersJsonSchema"] for each in declarations}
     seen.may_call = body.get("toolConfig", {}).get("functionCallingConfig", {}).get("mode") != "NONE"
     seen.system = "".join(part["text"] for part in body.get("systemInstruction", {}).get("parts", ()))

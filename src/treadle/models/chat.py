@@ -35,8 +35,7 @@ def headers(target: Target, view: View) -> dict[str, str]:
 def encode(target: Target, view: View) -> bytes:
     known = wire.history(target, view, _tool, _message)
     settings, own = view.settings, openai.is_openai(target)
-    # A compatible server enforces a format with a grammar, which the model never sees and no call can meet.
-    output = openai.output_format(view) if own or not (view.tools and view.may_call) else None
+    output = openai.output_format(target, view)
     head: Json = {
         "model": target.model,
         "stream": True,
@@ -114,11 +113,10 @@ def _results(target: Target, message: Results) -> list[Json]:
     items: list[Json] = []
     attached: list[Content] = []
     for result in message.results:
-        call_id, text = _id(target, result.call), wire.prose(result.content)
+        text = wire.prose(result.content)
+        items.append({"role": "tool", "tool_call_id": _id(target, result.call), "content": text})
         if media := [part for part in result.content if isinstance(part, Media)]:
-            attached += [Text(f"Attached to the result of {result.call.tool} ({call_id}):"), *media]
-            text = text.removeprefix(wire.BLANK) or "See the attachment below."
-        items.append({"role": "tool", "tool_call_id": call_id, "content": text})
+            attached += [wire.caption(result), *media]
     return [*items, _user(target, tuple(attached))] if attached else items
 
 

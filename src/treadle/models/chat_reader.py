@@ -16,6 +16,7 @@ STOPS: dict[str, Stop] = {
     "function_call": "tools",
     "length": "truncated",
     "content_filter": "refused",
+    "refusal": "refused",
     "eos": "end",  # Together
     "eos_token": "end",  # Text Generation Inference
     "stop_sequence": "end",
@@ -88,7 +89,7 @@ class _OpenCall(Struct):
     index: int | None
     id: str
     name: str = ""
-    pieces: list[str] = []  # noqa: RUF012
+    pieces: list[str] = []
     extra: Json | None = None
 
     def is_whole(self) -> bool:
@@ -236,11 +237,10 @@ class ChatReader:
             return call
         if index is None and not call_id and call.name not in ("", name):
             return None
-        fresh = piece.lstrip().startswith("{") or not (piece or call.name == name and index is not None)
+        fresh = piece.lstrip().startswith("{") or not (piece or (call.name == name and index is not None))
         return None if fresh and call.name and call.is_whole() else call
 
     def reply(self) -> Reply:
-        stop = wire.stop_of(STOPS, self._finish, calls=bool(self._calls))
         self._content.close()
         parts: list[Part] = []
         if thought := self._thought.text:
@@ -255,9 +255,8 @@ class ChatReader:
             if call.extra:
                 parts.append(wire.seal(self._target.name, {"call": {"extra_content": call.extra}}))
             parts.append(Call(call.id, call.name, wire.arguments_text("".join(call.pieces))))
-        if self._refused:
-            return Reply(tuple(parts), "refused", self._counted(), "refusal")
-        return Reply(tuple(parts), stop, self._counted(), self._finish or "")
+        raw = "refusal" if self._refused and self._finish else self._finish
+        return wire.finished(parts, STOPS, raw, self._counted())
 
     def _counted(self) -> Usage:
         usage = self._usage

@@ -26,12 +26,13 @@ def address(base: str, target: Target, path: str) -> str:
     return f"{base}/openai/{deployment}{path}?api-version={quote(version, safe='')}"
 
 
-def output_format(view: View) -> Json | None:
+def output_format(target: Target, view: View) -> Json | None:
     """Strict where the schema allows. Only an object may be at the root."""
     schema = view.output and schemas.rooted(view.output)
-    if not schema:
+    # A compatible server enforces a format with a grammar, which no call could meet.
+    if not schema or (view.tools and view.may_call and not is_openai(target)):
         return None
-    strict = schemas.closed(schema, all_required=True)
+    strict = schemas.closed(schema, most_optional=0)
     return {"name": "output", "schema": strict or schema, "strict": strict is not None}
 
 

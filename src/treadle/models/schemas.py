@@ -1,5 +1,6 @@
 """JSON Schemas as providers take them. A schema is only ever loosened: the original still does the checking."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,15 +13,8 @@ _UNIONS = ("anyOf", "oneOf", "allOf")
 _NOT_AT_ROOT = (*_UNIONS, "$ref", "$schema", "not", "enum", "const", "if", "then", "else")
 _NOTES = ("title", "description", "$defs", "definitions", "$schema", "$id", "$comment", "default", "examples")
 _STRICT = {
-    "type",
-    "properties",
-    "required",
-    "additionalProperties",
-    "items",
-    "enum",
-    "const",
-    "anyOf",
-    "$ref",
+    *("type", "title", "description", "properties", "required", "additionalProperties", "items"),
+    *("enum", "const", "anyOf", "$defs", "definitions"),
 }
 _GEMINI = {
     *("$id", "$defs", "$ref", "$anchor", "type", "format", "title", "description", "enum", "items"),
@@ -42,30 +36,61 @@ def rooted(schema: Json) -> Json | None:
     return _mapped({key: value for key, value in root.items() if key != "$schema"}, _with_items)
 
 
-def closed(schema: Json, *, all_required: bool) -> Json | None:
+def closed(schema: Json, *, most_optional: int, most_unions: float = math.inf) -> Json | None:
     """The schema for constrained decoding, with no unnamed keys; None if that would rule out a real answer."""
-    fits = True
+    nodes = _nodes(schema)
+    optional = sum(len(set(node.get("properties", ())) - set(_required(node))) for node in nodes)
+    unions = sum("anyOf" in node or len(_types(node)) > 1 for node in nodes)
+    if optional > most_optional or unions > most_unions or not all(map(_closable, nodes)):
+        return None
+    return _mapped(schema, _close)
 
-    def close(node: Json) -> Json:
-        nonlocal fits
-        kept = _only(node, _STRICT | {"title", "description", "$defs", "definitions"})
-        if "$ref" in kept:
-            return {"$ref": kept["$ref"]}
-        if "properties" in kept or "object" in _types(kept):
-            names = kept.get("properties")
-            if not names or kept.get("additionalProperties") or "patternProperties" in node:
-                fits = False
-            elif all_required and set(names) != set(kept.get("required", ())):
-                fits = False
-            kept["additionalProperties"] = False
-        if "type" not in kept and (values := kept.get("enum")) and all(isinstance(v, str) for v in values):
-            kept["type"] = "string"
-        if not kept.keys() & {"type", "anyOf"} or node.keys() & {"allOf", "oneOf", "prefixItems"}:
-            fits = False
-        return kept
 
-    result = _mapped(schema, close)
-    return result if fits else None
+def is_recursive(schema: Json) -> bool:
+    def targets(node: Json) -> set[str]:
+        return {str(each["$ref"]) for each in _nodes(node) if "$ref" in each}
+
+    leads = {name: targets(_resolved({"$ref": name}, schema)) for name in targets(schema)}
+    while ends := {name for name, onward in leads.items() if not onward and name != "#"}:
+        leads = {name: onward - ends for name, onward in leads.items() if name not in ends}
+    return bool(leads)
+
+
+def _closable(node: Json) -> bool:
+    if node.keys() & {"allOf", "oneOf", "prefixItems", "patternProperties"}:
+        return False
+    if "properties" in node or "object" in _types(node):
+        return bool(node.get("properties")) and not node.get("additionalProperties")
+    return bool(node.keys() & {"type", "anyOf", "$ref"}) or _is_words(node)
+
+
+def _close(node: Json) -> Json:
+    if "$ref" in node:
+        return {"$ref": node["$ref"]}
+    kept = _only(node, _STRICT)
+    if "properties" in kept:
+        return {"type": "object", **kept, "additionalProperties": False}
+    return {"type": "string", **kept} if _is_words(kept) else kept
+
+
+def _is_words(node: Json) -> bool:
+    return "enum" in node and all(isinstance(value, str) for value in node["enum"])
+
+
+def _required(node: Json) -> list[str]:
+    names = node.get("required")
+    return list(names) if isinstance(names, list) else []  # draft 3 has a boolean here
+
+
+def _nodes(schema: Json) -> list[Json]:
+    found: list[Json] = []
+
+    def note(node: Json) -> Json:
+        found.append(node)
+        return node
+
+    _mapped(schema, note)
+    return found
 
 
 def for_gemini(schema: Json) -> Json:
@@ -136,7 +161,7 @@ def _flat(node: Json, root: Json, seen: tuple[object, ...]) -> Json:
     if "$ref" in node:
         seen, node = (*seen, node["$ref"]), {} if node["$ref"] in seen else _resolved(node, root)
     properties: Json = dict(node.get("properties") or {})
-    required = list(node["required"]) if isinstance(node.get("required"), list) else []
+    required = _required(node)
     flat = {key: value for key, value in node.items() if key not in (*_NOT_AT_ROOT, "required")}
     for union in _UNIONS:
         branches = [_flat(each, root, seen) for each in node.get(union) or () if isinstance(each, dict)]

@@ -3,7 +3,7 @@
 import json
 import re
 from base64 import b64encode
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
 from typing import Annotated, Any, Protocol, TypeVar
 
@@ -19,10 +19,13 @@ from treadle.core.messages import (
     Media,
     Message,
     Opaque,
+    Part,
     Reply,
+    Result,
     Stop,
     Text,
     ToolSpec,
+    Usage,
     User,
     View,
 )
@@ -190,11 +193,14 @@ def loads(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
         raise ModelError(f"the reply could not be read ({error}): {text}", "unavailable") from None
 
 
-def stop_of(stops: Mapping[str, Stop], raw: str | None, *, calls: bool) -> Stop:
+def finished(parts: Sequence[Part], stops: Mapping[str, Stop], raw: str | None, usage: Usage) -> Reply:
+    """Maps the provider's stop reason (rule 1). Many servers say "end" after a complete call (rule 3)."""
     if not raw:
         raise ModelError("the reply ended with no stop reason.", "unavailable")
     stop = stops.get(raw, "unknown")
-    return "tools" if stop == "end" and calls else stop
+    if stop == "end" and any(isinstance(part, Call) for part in parts):
+        stop = "tools"
+    return Reply(tuple(parts), stop, usage, raw)
 
 
 def arguments_text(value: object) -> str:
@@ -234,8 +240,17 @@ def filled(content: Iterable[Content]) -> list[Content]:
     return [part for part in content if isinstance(part, Media) or part.text.strip()] or [Text(BLANK)]
 
 
-def prose(content: Iterable[Content]) -> str:
-    return "\n".join([part.text for part in content if isinstance(part, Text)]) or BLANK
+def prose(content: Sequence[Content]) -> str:
+    """The text alone, and never blank."""
+    text = "\n".join([part.text for part in content if isinstance(part, Text)])
+    if text.strip():
+        return text
+    return "(attached)" if any(isinstance(part, Media) for part in content) else BLANK
+
+
+def caption(result: Result) -> Text:
+    """Introduces a result's attachments, on a wire that must send them apart from it."""
+    return Text(f"Attached to the result of {result.call.tool} ({result.call.id}):")
 
 
 def base64(target: Target, media: Media, taken: tuple[str, ...] = (*IMAGES, PDF)) -> str:
