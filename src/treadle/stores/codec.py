@@ -7,7 +7,6 @@ in the blobs table. JSON never holds a raw NUL, so no text can pass for such a r
 import hashlib
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -26,6 +25,7 @@ _DEPTH = 5  # reaches the text of a reply's part, so that it and the final outpu
 UPGRADES: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 _encode = msgspec.json.Encoder().encode
+_decoders: dict[type, Callable[[bytes | Raw], Any]] = {}
 
 
 class Packed(NamedTuple):
@@ -98,13 +98,9 @@ def unpack(connection: Connection, body: bytes) -> bytes:
 
 def load(connection: Connection, body: bytes, kind: type[T]) -> T:
     try:
-        value: T = _decoder(kind)(unpack(connection, body))
+        return _decoder(kind)(unpack(connection, body))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise _damaged(error) from error
-    return value
-
-
-_EVENTS = list[Event]
 
 
 def load_events(connection: Connection, format: int, bodies: Sequence[bytes]) -> list[Event]:
@@ -116,12 +112,13 @@ def load_events(connection: Connection, format: int, bodies: Sequence[bytes]) ->
         )
     for old in range(format, FORMAT):
         body = _encode([UPGRADES[old](event) for event in load(connection, body, list[dict[str, Any]])])
-    return load(connection, body, _EVENTS)
+    return load(connection, body, list[Event])
 
 
-@cache
-def _decoder(kind: Any) -> Callable[[bytes | Raw], Any]:
-    return msgspec.json.Decoder(kind).decode
+def _decoder(kind: type[T]) -> Callable[[bytes | Raw], T]:
+    if kind not in _decoders:
+        _decoders[kind] = msgspec.json.Decoder(kind).decode
+    return _decoders[kind]
 
 
 def _damaged(why: object) -> StoreError:

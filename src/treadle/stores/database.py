@@ -1,10 +1,6 @@
 """What the journal needs from a database. Its logic is written once, as plain functions of a `Connection`."""
 
-import asyncio
-import os
-import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -65,6 +61,8 @@ class Database(Protocol):
     async def read(self, work: Work[T], *, quick: bool = False) -> T:
         """The work sees one snapshot."""
 
+    def write_blocking(self, work: Work[T]) -> T: ...
+
     def read_blocking(self, work: Work[T]) -> T: ...
 
     async def shrink(self) -> None:
@@ -81,31 +79,3 @@ def marks(values: Sequence[object]) -> str:
 
 def batches(values: Sequence[T], size: int = 500) -> Iterable[Sequence[T]]:
     return (values[start : start + size] for start in range(0, len(values), size))
-
-
-async def settled(future: "asyncio.Future[T]", hurry: Callable[[], None]) -> T:
-    """Await work in a thread. A cancel hurries it, and waits for it, so that no write lands late."""
-    try:
-        return await asyncio.shield(future)
-    except asyncio.CancelledError:
-        hurry()
-        with suppress(Exception):
-            await future
-        raise
-
-
-def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., None], *arguments: object) -> None:
-    """Call back from any thread, unless the loop has closed."""
-    with suppress(RuntimeError):
-        loop.call_soon_threadsafe(callback, *arguments)
-
-
-def on_fork(**hooks: Callable[[], None]) -> None:
-    """Register bound methods with `os.register_at_fork`, without keeping their object alive."""
-
-    def weakly(method: Callable[[], None]) -> Callable[[], None]:
-        reference = weakref.WeakMethod(method)
-        return lambda: alive() if (alive := reference()) else None
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(**{when: weakly(method) for when, method in hooks.items()})

@@ -5,7 +5,7 @@ import queue
 import threading
 from collections.abc import Callable
 
-from treadle.stores.database import call_on, on_fork
+from treadle.stores.threads import call_on, on_fork
 
 _IDLE = 5.0  # seconds without work, after which the thread ends
 _Waiter = asyncio.Future[None]

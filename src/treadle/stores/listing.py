@@ -41,7 +41,8 @@ def _by_prefix(connection: Connection, noun: str, column: str, prefix: str) -> b
         return None
     if len(rows) > 1 and rows[0][0] != prefix:
         raise NotFound(
-            f"Several {noun}s start with {prefix!r}, such as {rows[0][0]} and {rows[1][0]}. Give more of the id."
+            f"Several {noun}s start with {prefix!r}, such as {rows[0][0]} and {rows[1][0]}. "
+            "Give more of the id."
         )
     body: bytes = rows[0][1]
     return body
@@ -75,7 +76,8 @@ def runs(connection: Connection, query: Query) -> list[Summary]:
 
 def descendants(connection: Connection, run: str) -> list[Summary]:
     rows = connection.run(
-        "SELECT summary FROM runs WHERE root = coalesce((SELECT root FROM runs WHERE id = ?), ?) ORDER BY created, id",
+        "SELECT summary FROM runs WHERE root = coalesce((SELECT root FROM runs WHERE id = ?), ?)"
+        " ORDER BY created, id",
         run,
         run,
     )

@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from treadle.core.ports.store import Lease
-from treadle.stores.database import Connection, on_fork
+from treadle.stores.database import Connection
+from treadle.stores.threads import on_fork
 
 if sys.platform == "win32":
     import msvcrt

@@ -6,6 +6,7 @@ from treadle.core.errors import StoreError
 from treadle.stores.database import Connection
 
 # A released migration never changes. Column types are {text}, {int}, {real} and {bytes}.
+# Every table has a primary key, which `copy_store` pages by.
 MIGRATIONS: list[tuple[str, ...]] = [
     (
         # One row for each append. `seq` is the journal's length after it.

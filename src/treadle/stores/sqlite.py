@@ -12,20 +12,23 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from treadle.core.errors import StoreError
-from treadle.stores.database import Work, on_fork, settled
+from treadle.stores.database import Work
 from treadle.stores.flusher import Flusher
 from treadle.stores.locks import FileLeases, LocalLeases
 from treadle.stores.sqlite_file import Link, connect, explain, is_busy
+from treadle.stores.threads import Threads, on_fork
 
 T = TypeVar("T")
 
 PATIENCE = 30.0  # seconds to wait for another process's lock
 _CHECKPOINT_EVERY = 200  # writes
 _READERS = 3
+_READ, _WRITE = "BEGIN", "BEGIN IMMEDIATE"
 _FAULTS = (sqlite3.Error, OSError, OverflowError, UnicodeError)
 _sync_data = getattr(os, "fdatasync", os.fsync)
 
@@ -48,6 +51,7 @@ class SQLite:
         self._writer = _Slot()
         self._readers = [_Slot() for _ in range(_READERS if path else 0)]
         self._opening = threading.Lock()
+        self._threads = Threads(_READERS + 2)
         self._flusher = Flusher(self._flush)
         self._writes = 0  # since the last checkpoint
         on_fork(before=self._hold_closed, after_in_parent=self._let_go, after_in_child=self._let_go)
@@ -60,25 +64,26 @@ class SQLite:
         return result
 
     async def read(self, work: Work[T], *, quick: bool = False) -> T:
-        if quick and (done := self._inline(work, "BEGIN")):
+        if quick and (done := self._inline(work, _READ)):
             return done[0]
-        return await asyncio.to_thread(self.read_blocking, work)
+        return await self._threads.run(partial(self._read, work))
+
+    def write_blocking(self, work: Work[T]) -> T:
+        result = self._patiently(self._writer, partial(_transact, work, _WRITE), threading.Event())
+        if self._path:
+            self._writes += 10
+            self._flush()
+        return result
 
     def read_blocking(self, work: Work[T]) -> T:
-        slots = self._readers or [self._writer]
-        slot = next((slot for slot in slots if not slot.lock.locked()), slots[-1])
-        return self._patiently(slot, work, "BEGIN", threading.Event())
+        return self._read(work, threading.Event())
 
     async def shrink(self) -> None:
         # In steps, so that live runs can write between them.
-        step = "PRAGMA incremental_vacuum(2000); PRAGMA wal_checkpoint(TRUNCATE)"
-
-        def free_pages(link: Link) -> int:
-            link.executescript(step)
-            return int(link.run("PRAGMA freelist_count")[0][0])
-
         left = float("inf")
-        while 0 < (now := await asyncio.to_thread(self._maintain, free_pages)) < left:
+        while (
+            0 < (now := await self._threads.run(partial(self._patiently, self._writer, _free_pages))) < left
+        ):
             left = now
 
     def close(self) -> None:
@@ -91,15 +96,20 @@ class SQLite:
 
     async def _write(self, work: Work[T], quick: bool) -> T:
         pauses = None
-        while quick and self._is_open(self._writer):
-            if done := self._inline(work, "BEGIN IMMEDIATE"):
+        while quick and self._writer.link:
+            if done := self._inline(work, _WRITE):
                 return done[0]
+            if not self._is_open(self._writer):
+                break
             pauses = pauses or self._pauses()
             await asyncio.sleep(next(pauses))
-        hurried = threading.Event()
-        loop = asyncio.get_running_loop()
-        future = loop.run_in_executor(None, self._patiently, self._writer, work, "BEGIN IMMEDIATE", hurried)
-        return await settled(future, hurried.set)
+        job = partial(self._patiently, self._writer, partial(_transact, work, _WRITE))
+        return await self._threads.run(job, settle=True)
+
+    def _read(self, work: Work[T], cancelled: threading.Event) -> T:
+        slots = self._readers or [self._writer]
+        slot = next((slot for slot in slots if not slot.lock.locked()), slots[-1])
+        return self._patiently(slot, partial(_transact, work, _READ), cancelled)
 
     def _inline(self, work: Work[T], begin: str) -> tuple[T] | None:
         """Do the work now, unless that would mean waiting."""
@@ -107,7 +117,7 @@ class SQLite:
         if not slot.lock.acquire(blocking=False):
             return None
         try:
-            return (_transact(slot.link, work, begin),) if slot.link and self._is_open(slot) else None
+            return (_transact(work, begin, slot.link),) if slot.link and self._is_open(slot) else None
         except _FAULTS as error:
             if is_busy(error):
                 return None
@@ -115,20 +125,17 @@ class SQLite:
         finally:
             slot.lock.release()
 
-    def _patiently(self, slot: _Slot, work: Work[T], begin: str, hurried: threading.Event) -> T:
+    def _patiently(self, slot: _Slot, use: Callable[[Link], T], cancelled: threading.Event) -> T:
         pauses = self._pauses()
-        while not hurried.is_set():
+        while not cancelled.is_set():
             try:
                 with slot.lock:
-                    return _transact(self._connect(slot), work, begin)
+                    return use(self._connect(slot))
             except _FAULTS as error:
                 if not is_busy(error):
                     raise explain(error, self.name) from error
-            hurried.wait(next(pauses))
-        raise StoreError("The write was cancelled.")
-
-    def _maintain(self, work: Callable[[Link], int]) -> int:
-        return self._patiently(self._writer, work, "", threading.Event())  # type: ignore[arg-type]
+            cancelled.wait(next(pauses))
+        raise StoreError(f"The wait for the store {self.name} was cancelled.")
 
     def _pauses(self) -> Iterator[float]:
         """How long to wait before each new try for a lock. Uneven, so that rivals fall out of step."""
@@ -199,7 +206,7 @@ class SQLite:
             slot.lock.release()
 
 
-def _transact(link: Link, work: Work[T], begin: str) -> T:
+def _transact(work: Work[T], begin: str, link: Link) -> T:
     link.execute(begin)
     try:
         result = work(link)
@@ -208,3 +215,9 @@ def _transact(link: Link, work: Work[T], begin: str) -> T:
         link.rollback()
         raise
     return result
+
+
+def _free_pages(link: Link) -> int:
+    """Cut some unused pages off the file, and return how many are left."""
+    link.executescript("PRAGMA incremental_vacuum(2000); PRAGMA wal_checkpoint(TRUNCATE)")
+    return int(link.run("PRAGMA freelist_count")[0][0])

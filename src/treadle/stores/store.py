@@ -1,6 +1,5 @@
 """The `Store` protocol over any `Database`."""
 
-import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -14,6 +13,7 @@ from treadle.stores import codec, journal, listing, requests, search, upkeep
 from treadle.stores.database import Connection, Database, Work
 from treadle.stores.journal import Entry
 from treadle.stores.memory import Notes
+from treadle.stores.threads import Threads
 from treadle.stores.watch import Watchers
 
 T = TypeVar("T")
@@ -26,6 +26,7 @@ class SqlStore:
         self.database = database
         self._leases = database.leases
         self._watchers = Watchers(database)
+        self._packers = Threads(2)
 
     def __repr__(self) -> str:
         return f"<store {self.database.name}>"
@@ -38,13 +39,13 @@ class SqlStore:
         self.database.close()
 
     async def create(self, events: Sequence[Event], summary: Summary) -> bool:
-        entry, quick = await _entry(events, summary)
+        entry, quick = await self._entry(events, summary)
         return await self.database.write(
             lambda connection: journal.create(connection, entry, None), quick=quick
         )
 
     async def begin(self, events: Sequence[Event], summary: Summary) -> Lease | None:
-        entry, quick = await _entry(events, summary)
+        entry, quick = await self._entry(events, summary)
         lease = Lease(summary.run, self._leases.token())
 
         def begin(connection: Connection) -> Lease | None:
@@ -80,7 +81,7 @@ class SqlStore:
         sync: bool = True,
         release: bool = False,
     ) -> Sequence[Mail]:
-        entry, quick = await _entry(events, summary)
+        entry, quick = await self._entry(events, summary)
 
         def append(connection: Connection) -> list[Mail]:
             if lease.token not in self._leases.held:
@@ -149,14 +150,13 @@ class SqlStore:
         # A digest, so that a scope of any length or characters is a key, and no two are the same.
         return Notes(self.database, codec.digest(scope.encode(errors="surrogatepass")))
 
+    async def _entry(self, events: Sequence[Event], summary: Summary) -> tuple[Entry, bool]:
+        """What to record, and whether it is small."""
+        journalled, summed = codec.encode(events), codec.encode(summary)
 
-async def _entry(events: Sequence[Event], summary: Summary) -> tuple[Entry, bool]:
-    """What to record, and whether it is small."""
-    journalled, summed = codec.encode(events), codec.encode(summary)
+        def pack() -> Entry:
+            return Entry(events, summary, codec.pack(journalled), codec.pack(summed))
 
-    def pack() -> Entry:
-        return Entry(events, summary, codec.pack(journalled), codec.pack(summed))
-
-    if len(journalled) + len(summed) <= _QUICK:
-        return pack(), True
-    return await asyncio.to_thread(pack), False
+        if len(journalled) + len(summed) <= _QUICK:
+            return pack(), True
+        return await self._packers.run(lambda _: pack()), False

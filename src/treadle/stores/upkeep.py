@@ -13,7 +13,7 @@ _UNFINISHED = (journal.RUNNING, "waiting")
 
 
 async def prune(database: Database, before: float, dry_run: bool) -> list[str]:
-    sql = "SELECT id FROM runs WHERE root IS NULL AND updated < ? AND outcome NOT IN (?, ?) ORDER BY created, id"
+    sql = "SELECT id FROM runs WHERE root IS NULL AND updated < ? AND outcome NOT IN (?, ?) ORDER BY created"
     rows = await database.read(lambda connection: connection.run(sql, before, *_UNFINISHED))
     pruned: list[str] = []
     for roots in batches([root for (root,) in rows], _BATCH):
@@ -93,7 +93,8 @@ def _rebuild(
 def _project(connection: Connection, summary: Summary, events: Sequence[Event]) -> None:
     run = summary.run
     connection.run(
-        "UPDATE runs SET root = ?, agent = ?, created = ?, updated = ?, outcome = ?, summary = ? WHERE id = ?",
+        "UPDATE runs SET root = ?, agent = ?, created = ?, updated = ?, outcome = ?, summary = ?"
+        " WHERE id = ?",
         summary.root if summary.ancestors else None,
         summary.agent,
         summary.created,

@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from treadle.core.errors import StoreError
-from treadle.stores.database import Connection, Database, batches, call_on, marks, on_fork
+from treadle.stores.database import Connection, Database, batches, marks
+from treadle.stores.threads import call_on, on_fork
 
 INTERVAL = 0.15
 

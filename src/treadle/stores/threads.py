@@ -1,0 +1,55 @@
+"""Threads of a store's own, so that tools which fill the loop's executor cannot hold up the journal."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+T = TypeVar("T")
+
+Job = Callable[[threading.Event], T]  # gives up waiting once the event is set
+
+
+class Threads:
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._reset()
+        on_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._pool = ThreadPoolExecutor(self._count, "treadle-store")
+
+    async def run(self, job: Job[T], *, settle: bool = False) -> T:
+        """With `settle`, a cancel waits for a job that has started, so that no write lands late."""
+        cancelled = threading.Event()
+        submitted = self._pool.submit(job, cancelled)
+        future = asyncio.wrap_future(submitted)
+        try:
+            return await (asyncio.shield(future) if settle else future)
+        except asyncio.CancelledError:
+            cancelled.set()
+            if settle and not submitted.cancel():
+                with suppress(Exception):
+                    await future
+            raise
+
+
+def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., None], *arguments: object) -> None:
+    """Call back from any thread, unless the loop has closed."""
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *arguments)
+
+
+def on_fork(**hooks: Callable[[], None]) -> None:
+    """Register bound methods with `os.register_at_fork`, without keeping their object alive."""
+
+    def weakly(method: Callable[[], None]) -> Callable[[], None]:
+        reference = weakref.WeakMethod(method)
+        return lambda: alive() if (alive := reference()) else None
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**{when: weakly(method) for when, method in hooks.items()})
