@@ -1,7 +1,7 @@
 """A model as it is published: config.json, tokenizer.json and safetensors weights."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -13,6 +13,7 @@ from treadle.models.local.prompt import END, START
 from treadle.models.local.source import read_json
 
 Floats = NDArray[np.float32]
+_Size = Annotated[int, msgspec.Meta(gt=0)]
 
 BLOCK = 32  # weights that share one scale, once quantised
 _STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
@@ -26,14 +27,14 @@ class Architecture(Record, frozen=True):
     """The keys of config.json that shape the network."""
 
     model_type: str
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    vocab_size: int
-    max_position_embeddings: int = 2048
-    num_key_value_heads: int | None = None
-    head_dim: int | None = None
+    hidden_size: _Size
+    intermediate_size: _Size
+    num_hidden_layers: _Size
+    num_attention_heads: _Size
+    vocab_size: _Size
+    max_position_embeddings: _Size = 2048
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
     rope_parameters: dict[str, Any] | None = None  # where newer files keep rope_theta
@@ -70,6 +71,8 @@ def architecture(folder: Path, name: str) -> Architecture:
         unknown.append("rope_parameters")
     if shape.hidden_size % BLOCK or shape.intermediate_size % BLOCK or shape.head_size % 16:
         unknown.append("layer sizes")
+    if 0 < len(shape.no_rope_layers) < shape.num_hidden_layers:
+        unknown.append("no_rope_layers")
     if unknown:
         raise ConfigError(f"{name} cannot be converted, because of its {', '.join(unknown)}. {_ELSEWHERE}")
     return shape

@@ -47,7 +47,7 @@ def quantise(weights: Floats) -> tuple[NDArray[np.uint8], Floats]:
     scales = largest / np.float32(-8)  # the largest weight gets the side of the range that is longer
     scales[scales == 0] = 1
     numbers = np.clip(blocks / scales + 8.5, 0, 15).astype(np.uint8)
-    return numbers[:, ::2] | numbers[:, 1::2] << 4, scales
+    return numbers[:, ::2] | numbers[:, 1::2] << np.uint8(4), scales.astype(np.float32)
 
 
 class _Network:
@@ -86,7 +86,7 @@ class _Network:
             for letter, count in (("q", heads), ("k", kv_heads), ("v", kv_heads))
         ]
         caches = [f"{index}.key", f"{index}.value"]
-        before, after = ["batch", kv_heads, "past", size], ["batch", kv_heads, "total", size]
+        before, after = ("batch", kv_heads, "past", size), ("batch", kv_heads, "total", size)
         attended = graph.op(
             "GroupQueryAttention",
             *projections,

@@ -62,9 +62,8 @@ def _fetch(repo: Repo, folder: Path, tell: Tell) -> None:
     info = hub.model_info(repo.name, revision=repo.revision, timeout=30)
     listed = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
     converted = CONVERTED in listed
-    names = [
-        name for name in listed if any(fnmatch(name, p) for p in (_CONVERTED if converted else _PUBLISHED))
-    ]
+    patterns = _CONVERTED if converted else _PUBLISHED
+    names = [name for name in listed if any(fnmatch(name, pattern) for pattern in patterns)]
 
     def get(*files: str) -> None:
         for file in files:

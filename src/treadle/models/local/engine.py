@@ -26,7 +26,7 @@ _CHUNK = 32  # prompt tokens between two chances to cancel
 class Engine:
     def __init__(self, folder: Path) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it reports home unless this is set before the import
-        import onnxruntime_genai as genai
+        import onnxruntime_genai as genai  # type: ignore[import-untyped]
 
         self._traits = traits(folder)
         self._vocabulary = Vocabulary(folder, self._traits.vocab_size)
@@ -43,13 +43,7 @@ class Engine:
             message = f"The prompt has {len(tokens):,} tokens, and the local model's window is {window:,}."
             raise ModelError(message, "overflow", window=window)
         reused = self._rewind(tokens)
-        for start in range(reused, len(tokens), _CHUNK):
-            check()
-            if len(tokens) - reused > 2 * _CHUNK:
-                emit(Progress("Reading the prompt", start - reused, len(tokens) - reused))
-            self._read(tokens[start : start + _CHUNK])
-        if len(tokens) - reused > 2 * _CHUNK:
-            emit(Progress("Reading the prompt", len(tokens) - reused, len(tokens) - reused))
+        self._prefill(tokens[reused:], emit, check)
         reader = Reader(emit, bool(view.tools), thinking=self._traits.thinks and prompt.reasons(view))
         stop, written = self._write(view, reader, check)
         parts = reader.finish()
@@ -60,6 +54,13 @@ class Engine:
     def logits(self) -> Floats:
         """The score of each token that could come next."""
         return np.array(self._generator.get_logits(), np.float32).reshape(-1)
+
+    def _prefill(self, tokens: list[int], emit: Emit, check: Callable[[], None]) -> None:
+        for start in range(0, len(tokens), _CHUNK):
+            check()
+            self._read(tokens[start : start + _CHUNK])
+            if len(tokens) > 2 * _CHUNK:
+                emit(Progress("Reading the prompt", min(start + _CHUNK, len(tokens)), len(tokens)))
 
     def _write(self, view: View, reader: Reader, check: Callable[[], None]) -> tuple[Stop, int]:
         sampler, stream = Sampler(view, self._vocabulary), DecodeStream(skip_special_tokens=False)

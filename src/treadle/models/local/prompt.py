@@ -13,6 +13,7 @@ from treadle.core.messages import (
     Message,
     Result,
     Results,
+    ToolSpec,
     User,
     View,
     text_of,
@@ -29,6 +30,20 @@ CALL, END_CALL = Mark("<tool_call>"), Mark("</tool_call>")
 RESULT, END_RESULT = Mark("<tool_response>"), Mark("</tool_response>")
 
 _NO_THOUGHT = (THINK, "\n\n", END_THINK, "\n")
+
+# Without this, the model refuses every question that no tool covers.
+_NO_CALL_NEEDED = "If no function is needed, answer directly.\n\n"
+# SmolLM3 was trained on this wording. With any less, it opens its calls with the wrong tag.
+_BEFORE_TOOLS = (
+    "### Tools\n\nYou may call one or more functions to assist with the user query.\n"
+    "You are provided with function signatures within <tools></tools> XML tags:\n\n<tools>\n"
+)
+_AFTER_TOOLS = (
+    "</tools>\n\nFor each function call, return a json object with function name and arguments within ",
+    *(CALL, END_CALL, " XML tags:\n"),
+    *(CALL, '\n{"name": <function-name>, "arguments": <args-json-object>}\n', END_CALL, "\n\n"),
+    _NO_CALL_NEEDED,
+)
 
 
 def render(view: View, thinks: bool) -> list[str]:
@@ -50,14 +65,16 @@ def _system(view: View, thinks: bool) -> Iterator[str]:
         yield f"## Metadata\n\nReasoning Mode: {mode}\n\n## Custom Instructions\n\n"
     yield f"{view.instructions or 'You are a helpful assistant.'}\n\n"
     if view.tools:
-        yield "### Tools\n\nYou may call one or more functions to assist with the user query.\n<tools>\n"
-        for tool in view.tools:
-            yield _json({"name": tool.name, "description": tool.description, "parameters": tool.parameters})
-            yield "\n"
-        yield "</tools>\n\nFor each function call, return a json object within XML tags:\n"
-        yield from (CALL, '\n{"name": <function-name>, "arguments": <args-json-object>}\n', END_CALL, "\n\n")
+        yield from (_BEFORE_TOOLS, *map(_signature, view.tools), *_AFTER_TOOLS)
     if view.output is not None:
         yield f"Give your final answer as JSON that meets this schema:\n{_json(view.output)}\n\n"
+
+
+def _signature(tool: ToolSpec) -> str:
+    """Prompt tokens are slow, so keys that tell the model nothing are left out."""
+    idle = (("additionalProperties", False), ("required", []))
+    parameters = dict(item for item in tool.parameters.items() if item not in idle)
+    return _json({"name": tool.name, "description": tool.description, "parameters": parameters}) + "\n"
 
 
 def _message(message: Message, thinks: bool) -> Iterator[str]:
@@ -87,7 +104,7 @@ def _text(content: Iterable[Content]) -> str:
     for part in content:
         if isinstance(part, Media):
             raise ModelError(
-                f"The local model reads only text, and was given {part.name or 'a file'} ({part.media_type}). "
+                f"The local model reads only text, and got {part.name or 'a file'} ({part.media_type}). "
                 "Use a model that takes images and PDFs, such as anthropic:NAME, openai:NAME or gemini:NAME."
             )
         texts.append(part.text)

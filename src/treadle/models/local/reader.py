@@ -10,9 +10,11 @@ from treadle.core.messages import Call, Part, Record, Text, Thought
 from treadle.core.ports.model import Emit
 from treadle.models.local.prompt import CALL, END_CALL, END_THINK
 
-# Small models sometimes write a whole reply as a call without its tags, perhaps in a code fence.
-_BARE_OPENINGS = ('{"name":"', '```json{"name":"', '```{"name":"')
-_BARE_CALL = re.compile(r'(?:```(?:json)?\s*)?(\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"arguments"\s*:.*)', re.DOTALL)
+# Small models sometimes open a reply with a call that has no tag, the wrong tag or a code fence.
+_WRAPPER = r"(?:<[^<>{]{0,30}>?|`{1,3}[a-z]{0,4})?"
+_BARE_START = '{"name":"'
+_BARE_CALL = re.compile(rf'\s*{_WRAPPER}\s*(?=\{{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(?:arguments|parameters)")')
+_CLOSER = re.compile(r"(?<=\})\s*(?:</\w*>?|`+)$")
 _NAME = re.compile(r"""["']name["']\s*:\s*["']([\w-]{1,64})["']""", re.ASCII)
 _NO_NAME = "malformed_call"
 
@@ -30,7 +32,8 @@ class Reader:
     @property
     def called(self) -> bool:
         """A whole call was read. Left to go on, the model would add another, with invented arguments."""
-        return self._call is not None and END_CALL in self._call
+        call = self._call or ""
+        return END_CALL in call or (call.rstrip().endswith("}") and _is_json(call))
 
     def feed(self, piece: str) -> None:
         if self._call is not None:
@@ -43,30 +46,29 @@ class Reader:
             self._show(before.rstrip())
             self._held, self._call, self.thinking = "", None if self.thinking else "", False
             self.feed(after)
-        elif not self._may_be_bare_call():
+        elif self._may_be_bare_call():
+            if bare := _BARE_CALL.match(self._held):
+                self._held, self._call = "", self._held[bare.end() :]
+        else:
             overlap = next(n for n in reversed(range(len(mark))) if self._held.endswith(mark[:n]))
             safe = self._held[: len(self._held) - overlap].rstrip()
             self._held = self._held[len(safe) :]
             self._show(safe)
 
     def finish(self) -> tuple[Part, ...]:
-        held = self._held.strip()
-        if self._call is None and self._may_be_bare_call() and (bare := _BARE_CALL.fullmatch(held)):
-            self._call = bare[1].removesuffix("```")
-        else:
-            self._show(self._held.rstrip())
+        self._show(self._held.rstrip())
         parts: list[Part] = [Thought(self._thought)] if self._thought else []
         if self._text:
             parts.append(Text(self._text))
         if self._call is not None:
-            parts.append(_parse(self._call.partition(END_CALL)[0].strip()))
+            parts.append(_parse(_CLOSER.sub("", self._call.partition(END_CALL)[0].strip())))
         return tuple(parts)
 
     def _may_be_bare_call(self) -> bool:
         if self.thinking or self._text or not self._tools:
             return False
-        start = "".join(self._held[:100].split())
-        return any(start.startswith(opening) or opening.startswith(start) for opening in _BARE_OPENINGS)
+        start = re.sub(f"^{_WRAPPER}", "", "".join(self._held[:100].split()))
+        return start.startswith(_BARE_START) or _BARE_START.startswith(start)
 
     def _show(self, text: str) -> None:
         if not (self._thought if self.thinking else self._text):
@@ -87,9 +89,7 @@ class _Envelope(Record, frozen=True, forbid_unknown_fields=True):
 def _parse(body: str) -> Call:
     """A malformed call stays a call, one that cannot run, so that the model is told and tries again."""
     key = f"call_{uuid.uuid4().hex[:12]}"
-    try:
-        msgspec.json.decode(body, type=msgspec.Raw)
-    except (msgspec.DecodeError, RecursionError):
+    if not _is_json(body):
         name = _NAME.search(body)
         return Call(key, name[1] if name else _NO_NAME, body)
     try:
@@ -97,3 +97,11 @@ def _parse(body: str) -> Call:
     except msgspec.ValidationError:
         return Call(key, _NO_NAME, body)
     return Call(key, envelope.name or _NO_NAME, bytes(envelope.arguments).decode())
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True

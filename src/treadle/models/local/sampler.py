@@ -1,5 +1,7 @@
 """Picks each next token, within the settings and the output schema."""
 
+from typing import Any
+
 import numpy as np
 from llguidance import LLMatcher
 
@@ -10,7 +12,12 @@ from treadle.models.local.vocabulary import Vocabulary
 from treadle.models.local.wire import sampling
 
 # Given free white space, the model writes blanks until the limit.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
+_JSON_STYLE: Any = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": True,
+}
 
 
 class Sampler:
@@ -46,8 +53,10 @@ class Sampler:
         return token
 
     def _draw(self, logits: Floats) -> int:
-        if self._temperature <= 0:
-            return int(logits.argmax())
+        likeliest = int(logits.argmax())
+        # SmolLM3 spreads the odds of a call over hundreds of unrelated tokens, so sampling would spoil it.
+        if self._temperature <= 0 or likeliest == self._call:
+            return likeliest
         best = np.argsort(-logits)[: self._options.top_k]
         odds = np.exp((logits[best].astype(np.float64) - logits[best[0]]) / self._temperature)
         odds = odds[: np.searchsorted(odds.cumsum(), self._options.top_p * odds.sum()) + 1]

@@ -1,5 +1,6 @@
 """Disk space is checked before it is needed."""
 
+import math
 import shutil
 from pathlib import Path
 
@@ -17,4 +18,4 @@ def need_space(folder: Path, size: float) -> None:
 
 
 def amount(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{math.ceil(size / 1e6)} MB"
