@@ -4,6 +4,7 @@ A wrong verdict of death costs only the old driver's turn: its token no longer m
 """
 
 import asyncio
+import math
 import os
 import socket
 import sys
@@ -30,7 +31,7 @@ class Heartbeats(LocalLeases):
         super().__init__()
         self._database = database
         self._machine = _machine()
-        self._unreachable = -STALE  # when this process last failed to connect
+        self._unreachable = -math.inf  # when this process last failed to connect
         self._forked()
 
     def _forked(self) -> None:
@@ -38,7 +39,7 @@ class Heartbeats(LocalLeases):
         self._id = os.urandom(8).hex()
         self._lock = threading.Lock()
         self._beating = False
-        self._beaten = -STALE
+        self._beaten = -math.inf
         self._void: set[Lease] = set()  # given up here, but not yet in the database
 
     def token(self) -> str:
