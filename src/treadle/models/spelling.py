@@ -45,7 +45,7 @@ def connect(
 def raw_request(name: str, view: View) -> bytes:
     """The body that the model with this canonical spelling is sent for `view`."""
     if _is_local(name):
-        return cast(bytes, import_module("treadle.models.local").raw_request(view))
+        return cast(bytes, import_module("treadle.models.local").raw_request(view, name.partition(":")[2]))
     prefix, _, model = name.partition(":")
     if prefix not in PROVIDERS:
         raise ConfigError(f"'{name}' is a model of your own, so Treadle does not know what it sent.")
