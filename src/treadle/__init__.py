@@ -1,0 +1,83 @@
+"""Treadle: an agent runtime that is safe to leave unattended."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+# Names load when first used, so that `treadle --help` and the pytest plugin cost nothing.
+if TYPE_CHECKING:
+    from treadle.core import events as events
+    from treadle.core import messages as messages
+    from treadle.core.errors import (
+        AlreadyDecided,
+        ConfigError,
+        Expired,
+        ModelError,
+        NotFound,
+        RunBusy,
+        StoreError,
+        ToolError,
+        TreadleError,
+    )
+    from treadle.core.messages import Media, Settings, Usage
+    from treadle.core.outcomes import (
+        Cancelled,
+        Decision,
+        Done,
+        Failed,
+        Incomplete,
+        Limited,
+        Outcome,
+        Refused,
+        Request,
+        Waiting,
+    )
+    from treadle.core.ports.model import Model
+    from treadle.core.ports.tool import Context
+    from treadle.core.rules import Permissions
+    from treadle.core.setup import Limits
+    from treadle.models import Price
+    from treadle.runtime.agent import Agent, Peers
+    from treadle.runtime.answers import Review
+    from treadle.runtime.host import Update
+    from treadle.runtime.runs import Runs
+    from treadle.tools.python import tool
+
+_HOMES = {
+    "core": "events messages",
+    "core.errors": "AlreadyDecided ConfigError Expired ModelError NotFound RunBusy StoreError ToolError "
+    "TreadleError",
+    "core.messages": "Media Settings Usage",
+    "core.outcomes": "Cancelled Decision Done Failed Incomplete Limited Outcome Refused Request Waiting",
+    "core.ports.model": "Model",
+    "core.ports.tool": "Context",
+    "core.rules": "Permissions",
+    "core.setup": "Limits",
+    "models": "Price",
+    "runtime.agent": "Agent Peers",
+    "runtime.answers": "Review",
+    "runtime.host": "Update",
+    "runtime.runs": "Runs",
+    "tools.python": "tool",
+}
+
+__all__ = [
+    "Agent", "AlreadyDecided", "Cancelled", "ConfigError", "Context", "Decision", "Done", "Expired", "Failed",
+    "Incomplete", "Limited", "Limits", "Media", "Model", "ModelError", "NotFound", "Outcome", "Peers",
+    "Permissions", "Price", "Refused", "Request", "Review", "RunBusy", "Runs", "Settings", "StoreError",
+    "ToolError", "TreadleError", "Update", "Usage", "Waiting", "events", "messages", "tool",
+]  # fmt: skip
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names.split():
+                module = import_module(f"treadle.{home}")
+                globals()[name] = getattr(module, name, None) or import_module(f"treadle.{home}.{name}")
+                return globals()[name]
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")

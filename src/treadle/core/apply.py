@@ -9,6 +9,7 @@ from treadle.core.calls import arguments_of, same_call
 from treadle.core.errors import JournalError
 from treadle.core.follows import objection
 from treadle.core.messages import (
+    NO_USAGE,
     Assistant,
     Call,
     Message,
@@ -126,10 +127,10 @@ def _cancel_requested(state: State, event: e.CancelRequested) -> None:
 
 
 def _charged(state: State, event: e.Charged) -> None:
-    if event.source not in state.charged:
-        state.task.children.add(event.source)
+    if event.source not in state.charged and ":" not in event.source:
+        state.task.children += 1
+    state.usage = state.usage.plus(event.usage).plus(state.charged.get(event.source, NO_USAGE), -1)
     state.charged[event.source] = event.usage
-    state.usage = sum(state.charged.values(), state.own_usage)
 
 
 def _capped(state: State, event: e.Capped) -> None:
@@ -137,8 +138,7 @@ def _capped(state: State, event: e.Capped) -> None:
 
 
 def _spend(state: State, usage: Usage) -> None:
-    state.own_usage += usage
-    state.usage = state.usage + usage if state.charged else state.own_usage
+    state.usage += usage
 
 
 # Messages and replies

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from treadle.core.errors import ModelFault
-from treadle.core.messages import Call, Content, Record, Reply, Status, Usage
+from treadle.core.messages import NO_USAGE, Call, Content, Record, Reply, Status, Usage
 from treadle.core.outcomes import Decision, Done, NotDone, Request
 from treadle.core.setup import Setup
 
@@ -110,8 +110,8 @@ class Delegated(_Event, frozen=True, tag="delegated"):
 class Charged(_Event, frozen=True, tag="charged"):
     """All that a sub-agent or a sampling server has used so far. A total, so repeating it is harmless."""
 
-    source: str
-    usage: Usage
+    source: str  # a run, or "sampling:NAME"
+    usage: Usage = NO_USAGE
 
 
 class Capped(_Event, frozen=True, tag="capped"):

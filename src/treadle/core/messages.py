@@ -62,14 +62,16 @@ class Usage(Record, frozen=True):
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
-    def __add__(self, other: "Usage") -> "Usage":
+    def plus(self, other: "Usage", times: int = 1) -> "Usage":
         return Usage(
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            self.cache_read_tokens + other.cache_read_tokens,
-            self.cache_write_tokens + other.cache_write_tokens,
-            None if self.cost is None or other.cost is None else self.cost + other.cost,
+            self.input_tokens + times * other.input_tokens,
+            self.output_tokens + times * other.output_tokens,
+            self.cache_read_tokens + times * other.cache_read_tokens,
+            self.cache_write_tokens + times * other.cache_write_tokens,
+            None if self.cost is None or other.cost is None else round(self.cost + times * other.cost, 12),
         )
+
+    __add__ = plus
 
 
 NO_USAGE = Usage(cost=0.0)
@@ -151,7 +153,7 @@ class Settings(Record, frozen=True, forbid_unknown_fields=True):
     max_tokens: int | None = None
     temperature: float | None = None
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    extra: dict[str, Any] = {}  # noqa: RUF012
+    extra: dict[str, Any] = {}
 
 
 class View(Struct, frozen=True):
@@ -168,7 +170,7 @@ class View(Struct, frozen=True):
     output: dict[str, Any] | None = None  # a JSON Schema that the answer must meet
     may_call: bool = True  # False asks for text alone, with the tools still listed
     token_budget: int | None = None  # the whole task's, for providers that take one
-    memo: dict[str, Any] = {}  # noqa: RUF012
+    memo: dict[str, Any] = {}
 
 
 def text_of(parts: Iterable[Content | Part]) -> str:

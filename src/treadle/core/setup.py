@@ -14,7 +14,7 @@ class Limits(Record, frozen=True, forbid_unknown_fields=True):
     time: float | None = None  # waiting for a person does not count
     tool_time: float | None = 600.0  # for each call
     wait_time: float | None = None  # until a request to a person expires
-    depth: int = 3  # levels of sub-agents below this one
+    depth: int = 4  # levels of sub-agents below this one
     children: int = 200  # sub-agents that one task may start
 
 

@@ -63,7 +63,7 @@ class Task(Struct):
     closing: str | None = None  # the limit that the model was told to sum up for
     summed_up: bool = False
     signal: CallFinished | None = None
-    children: set[str] = field(default_factory=set)
+    children: int = 0
     prompt: list[User] = field(default_factory=list)
     thread: list[Post] = field(default_factory=list)  # of a flow
 
@@ -77,7 +77,6 @@ class State(Struct):
 
     turns: int = 0
     elapsed: float = 0.0
-    own_usage: Usage = NO_USAGE
     charged: dict[str, Usage] = field(default_factory=dict)
     usage: Usage = NO_USAGE  # own and charged
     last_usage: Usage = NO_USAGE

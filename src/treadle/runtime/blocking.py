@@ -1,0 +1,73 @@
+"""Run a coroutine from sync code, also where an event loop is already running, as in a notebook."""
+
+import asyncio
+import contextvars
+import signal
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def block_on(work: Coroutine[Any, Any, T]) -> T:
+    """Ctrl-C and SIGTERM cancel the work and let it record that, before they take their usual course."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return _beside_the_running_loop(work)
+    terminated: list[bool] = []
+    try:
+        return asyncio.run(_until_terminated(work, terminated))
+    finally:
+        if terminated:
+            signal.raise_signal(signal.SIGTERM)
+
+
+async def _until_terminated(work: Coroutine[Any, Any, T], terminated: list[bool]) -> T:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+
+    def terminate() -> None:
+        terminated.append(True)
+        loop.remove_signal_handler(signal.SIGTERM)
+        assert task is not None
+        task.cancel()
+
+    if (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    ):
+        with suppress(NotImplementedError):
+            loop.add_signal_handler(signal.SIGTERM, terminate)  # closing the loop removes it
+    return await work
+
+
+def _beside_the_running_loop(work: Coroutine[Any, Any, T]) -> T:
+    started: Future[asyncio.Task[Any]] = Future()
+    ended: Future[T] = Future()
+
+    async def main() -> T:
+        task = asyncio.create_task(work)
+        started.set_result(task)
+        return await task
+
+    def in_its_own_loop() -> None:
+        try:
+            ended.set_result(asyncio.run(main()))
+        except BaseException as error:
+            ended.set_exception(error)
+
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(in_its_own_loop,), daemon=True)
+    thread.start()
+    try:
+        return ended.result()
+    except KeyboardInterrupt:
+        task = started.result()
+        with suppress(RuntimeError):
+            task.get_loop().call_soon_threadsafe(task.cancel)
+        thread.join()
+        raise

@@ -1,0 +1,227 @@
+"""One call while it runs: its deadline, what its tool may ask for, and the event that ends it."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from treadle.core import budget
+from treadle.core.calls import derive_id
+from treadle.core.errors import JournalError, ModelError, RunBusy, RunLost, StoreError, ToolError
+from treadle.core.events import CallFinished, CallParked, Charged, Noted, Progress
+from treadle.core.messages import NO_USAGE, Call, Reply, ToolSpec, View, text_of
+from treadle.core.outcomes import Decision, Done, NotDone, Outcome, Request, RequestKind, Waiting
+from treadle.core.ports.store import Memory
+from treadle.core.ports.tool import Output
+from treadle.core.state import DISPATCH
+from treadle.runtime import gate, tree
+from treadle.runtime.host import Kit, Left
+
+if TYPE_CHECKING:
+    from treadle.runtime.driver import Driver
+
+
+class CallContext:
+    """Meets `treadle.Context`."""
+
+    def __init__(self, driver: "Driver", kit: Kit, call: Call) -> None:
+        self._driver, self._kit, self._call = driver, kit, call
+        self._spec = driver.state.specs.get(call.tool)
+        self._loop = asyncio.get_running_loop()
+        self._deadline = asyncio.timeout(None)
+        self._pauses, self._remaining = 0, 0.0
+        self._open = True
+        self._dispatched: Counter[str] = Counter()
+        self._children: set[asyncio.Task[Outcome[Any]]] = set()
+        self._parked: list[NotDone] = []
+        self._fault: BaseException | None = None
+        self.accepted = False  # a child called the accept tool
+
+    async def perform(self) -> None:
+        """Run the tool and record how the call ended. A cancelled call records nothing: it is lost."""
+        try:
+            output = await self._output()
+        finally:
+            self._open = False
+            if self._children:
+                for child in self._children:
+                    child.cancel()
+                await asyncio.wait(self._children)
+        if isinstance(self._fault, Left) or self._driver.state.outcome is not None:
+            return
+        if self._fault is not None:
+            raise self._fault
+        if self._parked:
+            self._driver.journal.record(CallParked(self.call, _together(self._parked)))
+        else:
+            finished = CallFinished(self.call, output.content, output.status, output.loads, output.signal)
+            self._driver.journal.record(finished)
+
+    async def _output(self) -> Output:
+        # A sub-agent watches the clock itself, so that it stops with an outcome.
+        limits = [] if self._is_dispatch() else [self._kit.timeout(self._call), tree.time_left(self._driver)]
+        seconds = min([limit for limit in limits if limit is not None], default=None)
+        self._deadline = asyncio.timeout(seconds)
+        try:
+            async with self._deadline:
+                return await self._kit.execute(self._call, self)
+        except ToolError as error:
+            return Output.of(str(error), "error")
+        except Exception as error:
+            if not self._deadline.expired():
+                return Output.of(f"The tool failed. {_describe(error)}", "error")
+        late = f"The call to {self._call.tool} timed out after {seconds or 0:.3g} seconds."
+        if self._spec is not None and self._spec.idempotent:
+            return Output.of(late, "error")
+        return Output.of(f"{late} It may have had effects: check before you repeat it.", "unknown")
+
+    @property
+    def run(self) -> str:
+        return self._driver.state.run
+
+    @property
+    def call(self) -> str:
+        return self._call.id
+
+    @property
+    def idempotency_key(self) -> str:
+        return derive_id(self.run, self.call, length=32)
+
+    @property
+    def deps(self) -> Any:
+        return self._driver.host.deps
+
+    @property
+    def workspace(self) -> Path:
+        return Path(self._driver.state.start.workspace)
+
+    @property
+    def memory(self) -> Memory:
+        start = self._driver.state.start
+        scope = f"agent:{start.agent}" if start.scope is None else f"key:{start.scope}"
+        return self._driver.host.store.memory(scope)
+
+    def progress(self, message: str, done: float | None = None, total: float | None = None) -> None:
+        with suppress(RuntimeError):  # a thread that was left behind has outlived the loop
+            self._loop.call_soon_threadsafe(
+                self._driver.journal.emit, Progress(message, done, total, self.call)
+            )
+
+    async def ask(self, question: str) -> str | None:
+        decision = await self._ask_now("question", self._call.tool, question)
+        return decision.text if decision is not None and decision.verb == "answer" else None
+
+    async def sample(self, name: str, view: View) -> Reply:
+        driver = self._driver
+        text = "\n\n".join([view.instructions, *(text_of(getattr(m, "content", ())) for m in view.messages)])
+        spec, arguments = ToolSpec(name, "", {"properties": {"prompt": {}}}), {"prompt": text.strip()}
+        verdict, by = await gate.rule(tree.agents(driver), spec, arguments, None)
+        self._note("gate", f"{name}: {verdict}, by {by}")
+        if verdict == "ask":
+            decision = await self._ask_now("approval", name, "A server asks to use the model.", arguments)
+            verdict = "allow" if decision is not None and decision.verb == "approve" else "deny"
+        if verdict != "allow":
+            raise ToolError(f"Sampling was not allowed. To allow it, add the rule allow: {name}.")
+        if reason := budget.spent(driver.state) or tree.shared_limit_spent(driver):
+            raise ToolError(f"Sampling was not allowed: the run's {reason} limit was reached.")
+        try:
+            reply = await self._kit.reply(driver.host.scrub(view), lambda _: None)
+        except ModelError as error:
+            raise ToolError(driver.host.scrub(str(error))) from None
+        if self._open:
+            source = f"sampling:{name}"
+            driver.journal.record(Charged(source, driver.state.charged.get(source, NO_USAGE) + reply.usage))
+        self._note("sampling", reply.text)
+        return reply
+
+    async def dispatch(self, agent: Any, task: str, *, key: str | None = None) -> Outcome[Any]:
+        if self._spec is None or not self._spec.idempotent:
+            raise ToolError("A tool that dispatches runs again after a wait. Mark it @tool(idempotent=True).")
+        if asyncio.get_running_loop() is not self._loop:
+            raise ToolError("Only an async tool can dispatch. Write it with 'async def'.")
+        if key is None:
+            self._dispatched[same := derive_id(agent.name, task)] += 1
+            key = f"{same}:{self._dispatched[same]}"
+        child = asyncio.create_task(tree.drive_child(self._driver, self, agent, task, key))
+        self._children.add(child)
+        try:
+            with self._paused():
+                outcome = await asyncio.shield(child)
+            in_flow = self._driver.state.setup.flow is not None
+            if isinstance(outcome, Done) or not (in_flow or isinstance(outcome, Waiting)):
+                return outcome
+        except (Left, StoreError, RunLost, RunBusy, JournalError) as fault:
+            self._fault = fault  # the tool's own code must not mistake this for a result
+            outcome = Waiting()
+        finally:
+            if child.done():
+                self._children.discard(child)
+                self._end_if_parked()
+        return await self.park(outcome)
+
+    async def park(self, outcome: NotDone) -> NoReturn:
+        """End the call once its other children can go no further. It starts again when the run does."""
+        self._parked.append(outcome)
+        self._end_if_parked()
+        while True:
+            await self._loop.create_future()
+
+    def _end_if_parked(self) -> None:
+        if self._parked and not self._children and self._open and not self._deadline.expired():
+            self._remaining = 0.0
+            self._deadline.reschedule(0)
+
+    async def _ask_now(
+        self, kind: RequestKind, tool: str, text: str, arguments: dict[str, Any] | None = None
+    ) -> Decision | None:
+        host, state = self._driver.host, self._driver.state
+        request = Request(
+            derive_id(self.run, "live", state.seq), kind, self.run, state.start.agent, self.call, tool,
+            arguments or {}, text, created=host.clock(),
+        )  # fmt: skip
+        self._note(kind, text)
+        decision = None
+        if host.ask is not None:
+            with self._paused():
+                async with host.asking:
+                    decision = await host.ask(host.scrub(request))
+            tree.stop_the_clocks(self._driver.parent)
+        said = "declined" if decision is None else f"{decision.verb} by {decision.by or 'a person'}"
+        self._note("answer", f"{said}: {decision.text}" if decision and decision.text else said)
+        return decision
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """Waiting for a person or a child is not the tool's own time."""
+        when = self._deadline.when()
+        if self._open and not self._pauses and not self._deadline.expired():
+            self._remaining = 0.0 if when is None else max(when - self._loop.time(), 1e-3)
+            self._deadline.reschedule(None)
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            if self._open and not self._pauses and self._remaining and not self._deadline.expired():
+                self._deadline.reschedule(self._loop.time() + self._remaining)
+
+    def _note(self, topic: str, text: str) -> None:
+        if self._open:
+            self._driver.journal.record(Noted(topic, text, self.call))
+
+    def _is_dispatch(self) -> bool:
+        return self._spec is not None and (self._spec.name, self._spec.source) == (DISPATCH, "treadle")
+
+
+def _together(outcomes: list[NotDone]) -> NotDone:
+    if not isinstance(outcomes[0], Waiting):
+        return outcomes[0]
+    return Waiting(requests=tuple(r for each in outcomes if isinstance(each, Waiting) for r in each.requests))
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(map(_describe, error.exceptions))
+    return f"{type(error).__name__}: {error}"

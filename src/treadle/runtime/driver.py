@@ -1,0 +1,266 @@
+"""The driver: ask `decide` for the next step, perform it, record what happened, and go again.
+
+Starting, resuming, streaming, sub-agents, the service and replay are all this one loop.
+"""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING, Any, TypeVar, assert_never
+
+from msgspec.structs import replace
+
+from treadle.core import events as e
+from treadle.core import steps
+from treadle.core.decide import decide
+from treadle.core.errors import AlreadyDecided, Expired, RunLost, ToolSourceError, TreadleError
+from treadle.core.messages import Call
+from treadle.core.outcomes import Cancelled, Done, Failed, Outcome, Refused, Request, Waiting
+from treadle.core.setup import Setup
+from treadle.runtime import tree, turns
+from treadle.runtime.call import CallContext
+from treadle.runtime.host import Kit, Left
+from treadle.runtime.journal import Journal
+
+if TYPE_CHECKING:
+    from treadle.runtime.agent import Agent
+
+T = TypeVar("T")
+
+GRACE = 5.0  # seconds for a cancelled tool to clean up
+
+
+class Driver:
+    """Drives one run until it stops. With no agent it can only cancel the run."""
+
+    def __init__(self, journal: Journal, agent: "Agent[Any] | None", parent: "Driver | None" = None) -> None:
+        self.journal, self.agent, self.parent = journal, agent, parent
+        self.host, self.state = journal.host, journal.state
+        self.reported = self.state.usage if parent is None else None
+        self._kit: Kit | None = None
+        self._setup: Setup | None = None
+        self._calls: set[asyncio.Task[None]] = set()
+        self._stirred = asyncio.Event()  # a call ended, or mail came
+        self._waiting: asyncio.Timeout | None = None
+        self._for_person = False
+        self._aborted = False
+        self._fetches: set[asyncio.Task[None]] = set()
+
+    async def drive(self) -> Outcome[Any]:
+        """Cancelling this cancels the run, in order: the loop has its own task, so no write is torn."""
+        loop = asyncio.create_task(self._hold())
+        try:
+            return await asyncio.shield(loop)
+        except asyncio.CancelledError:
+            self._aborted = True
+            self._interrupt()
+            with suppress(Left, TreadleError):
+                await loop
+            raise
+
+    async def _hold(self) -> Outcome[Any]:
+        journal, state = self.journal, self.state
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(journal.release)
+            stack.enter_context(self.host.store.watch(state.run, self._on_mail))
+            while True:
+                if self._has_work():
+                    try:
+                        outcome = await self._work(stack)
+                    finally:
+                        await self._end_calls()
+                    await self._stop(outcome)
+                else:
+                    journal.take_mail()
+                await journal.commit(sync=True, release=True)
+                if state.outcome is not None and (not journal.held or self._aborted or self.agent is None):
+                    return state.outcome
+
+    def _has_work(self) -> bool:
+        outcome = self.state.outcome
+        if self.agent is None:
+            return outcome is None or isinstance(outcome, Waiting)
+        if any(isinstance(letter.event, e.Said) for letter in self.journal.mail):
+            return True
+        ended = outcome is not None and not isinstance(outcome, Waiting)
+        return not isinstance(outcome, (Done, Refused)) and not (ended and self.journal.has_cancel())
+
+    async def _work(self, stack: AsyncExitStack) -> Outcome[Any]:
+        journal, state = self.journal, self.state
+        if journal.stored:
+            journal.record(e.Resumed())
+        try:
+            if self._kit is None and self.agent is not None and not journal.has_cancel():
+                self._kit = await self._interruptibly(stack.enter_async_context(self.host.equip(self)))
+        except ToolSourceError as error:
+            journal.take_mail()
+            return Failed("tool_source", str(error))
+        while True:
+            if (kit := self._kit) is not None and (setup := kit.setup()) is not self._setup:
+                self._setup = setup
+                if (setup := self.host.scrub(setup)) != state.setup:
+                    journal.record(e.Configured(setup))
+            self._stirred.clear()
+            journal.take_mail()
+            if self.host.leaving and not state.cancelling:
+                await self._leave()
+            if (self._aborted or kit is None) and not state.cancelling:
+                journal.record(e.CancelRequested())
+            step = decide(state)
+            if isinstance(step, steps.Stop):
+                return step.outcome
+            assert kit is not None  # without one, the run was cancelled above
+            if (parked := await self._perform(step, kit)) is not None:
+                return parked
+            tree.report_usage(self)
+
+    async def _perform(self, step: steps.Step, kit: Kit) -> Waiting | None:
+        journal = self.journal
+        match step:
+            case steps.Append(event):
+                journal.record(event)
+            case steps.Gate(calls):
+                for call in calls:
+                    if (ruling := await self._interruptibly(kit.gate(call))) is not None:
+                        journal.record(ruling)
+            case steps.Execute(calls):
+                await self._start(calls, kit)
+            case steps.Join():
+                await journal.commit()
+                if not journal.mail:
+                    await self._interruptibly(self._stirred.wait())
+            case steps.AskModel() | steps.Compact() | steps.SumUp() | steps.Check():
+                await journal.commit()
+                if not journal.mail:
+                    await self._consult(step, kit)
+            case steps.Wait(requests):
+                if not await self._ask(requests):
+                    return Waiting(detail="The run is waiting for a person.", requests=requests)
+            case steps.Stop():
+                pass
+            case _:
+                assert_never(step)
+        return None
+
+    async def _consult(self, step: turns.Consultation, kit: Kit) -> None:
+        if not isinstance(step, steps.Check) and (reason := tree.shared_limit_spent(self)):
+            self.journal.record(e.Capped(reason))
+            return
+        seconds = None if isinstance(step, steps.Check) else tree.time_left(self)
+        event = await self._interruptibly(turns.consult(step, self.journal, kit), seconds)
+        if event is not None:
+            self.journal.record(event)
+        elif seconds is not None and not self._told_to_stop():
+            self.journal.record(e.ModelFailed("time", "The time limit came before the reply."))
+
+    async def _start(self, calls: list[Call], kit: Kit) -> None:
+        """A call is on disk as started before its tool runs (rule 9)."""
+        for call in calls:
+            self.journal.record(e.CallStarted(call.id))
+        await self.journal.commit(sync=True)
+        for call in calls:
+            task = asyncio.create_task(CallContext(self, kit, call).perform())
+            self._calls.add(task)
+            task.add_done_callback(self._call_ended)
+
+    def _call_ended(self, task: "asyncio.Task[None]") -> None:
+        if task.cancelled() or task.exception() is None:
+            self._calls.discard(task)
+        else:
+            self._interrupt()  # a fault of the store, not of the tool: `_interruptibly` raises it
+        self._stirred.set()
+
+    async def _ask(self, requests: tuple[Request, ...]) -> bool:
+        """Ask whoever is there. False if that leaves everything as it was."""
+        journal, ask = self.journal, self.host.ask
+        if ask is None:
+            return False
+
+        async def in_turn(request: Request) -> e.Decided | None:
+            async with self.host.asking:
+                decision = await ask(request)
+            return None if decision is None else e.Decided(request.id, decision)
+
+        await journal.commit(sync=True)
+        for request in (each for each in requests if each.run == self.state.run):
+            if journal.mail:
+                break
+            seconds = None if request.expires is None else request.expires - self.host.clock()
+            decided = await self._interruptibly(in_turn(request), seconds, for_person=True)
+            if decided is not None:
+                with suppress(AlreadyDecided, Expired):
+                    await tree.post_decision(self.host, request, decided, ())
+            await journal.commit(fetch=True)
+            if not journal.mail and request.expires is not None and request.expires <= self.host.clock():
+                journal.record(e.Decided(request.id))
+                return True
+        tree.stop_the_clocks(self.parent)
+        return bool(journal.mail) or self._aborted
+
+    async def _stop(self, outcome: Outcome[Any]) -> None:
+        state = self.state
+        if isinstance(outcome, (Cancelled, Done)) and (state.batch or state.charged):
+            await tree.cancel_descendants(self.host, state.run)
+        if not isinstance(outcome, Done):
+            outcome = replace(outcome, partial=outcome.partial or state.task.text or None)
+        totals = {"run": state.run, "agent": state.start.agent, "turns": state.turns, "usage": state.usage}
+        self.journal.record(e.Stopped(replace(outcome, **totals)))
+        tree.report_usage(self)
+
+    async def _leave(self) -> None:
+        """Let running calls finish, unless told to hurry, and leave the rest to the next driver."""
+        while self._calls and not self._aborted:
+            self._stirred.clear()
+            await self.journal.commit()
+            await self._interruptibly(self._stirred.wait())
+        await self.journal.commit(sync=True)
+        raise Left(self.state.run)
+
+    async def _end_calls(self) -> None:
+        if self._calls:
+            for task in self._calls:
+                task.cancel()
+            await asyncio.wait(self._calls, timeout=GRACE)
+
+    # Interruption
+
+    async def _interruptibly(
+        self, work: Awaitable[T], seconds: float | None = None, *, for_person: bool = False
+    ) -> T | None:
+        """The work's result, or None if the time passed or the run was told to stop first."""
+        scope, result = asyncio.timeout(0 if self._told_to_stop() else seconds), None
+        try:
+            async with scope:
+                self._waiting, self._for_person = scope, for_person
+                result = await work
+        except TimeoutError:
+            if not scope.expired():
+                raise
+        finally:
+            self._waiting = None
+        for task in (*self._calls, *self._fetches):
+            if task.done() and not task.cancelled():
+                task.result()
+        if not self.journal.held:
+            raise RunLost(f"The journal of run {self.state.run} could not be written, so its driver stopped.")
+        return result
+
+    def _told_to_stop(self) -> bool:
+        return self._aborted or self.journal.has_cancel()
+
+    def _interrupt(self) -> None:
+        if self._waiting is not None and not self._waiting.expired():
+            self._waiting.reschedule(0)
+
+    def _on_mail(self) -> None:
+        if self.journal.stored:
+            self._fetches.add(task := asyncio.create_task(self.journal.commit(fetch=True)))
+            task.add_done_callback(self._fetched)
+
+    def _fetched(self, task: "asyncio.Task[None]") -> None:
+        failed = not task.cancelled() and task.exception() is not None
+        if not failed:
+            self._fetches.discard(task)
+        if failed or self.journal.has_cancel() or (self._for_person and self.journal.mail):
+            self._interrupt()
+        self._stirred.set()

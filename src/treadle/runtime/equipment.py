@@ -1,0 +1,160 @@
+"""The real kit: an agent's model, tools and checks, opened for one driver."""
+
+import os
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from treadle.core import rules
+from treadle.core.calls import arguments_of
+from treadle.core.errors import ConfigError, ToolError
+from treadle.core.events import CallFinished, Checked, Gated, Noted
+from treadle.core.messages import Call, Reply, ToolSpec, View
+from treadle.core.ports.model import Emit, Model
+from treadle.core.ports.tool import Context, Output, Site, Tool, Toolbox
+from treadle.core.setup import Setup
+from treadle.core.text import suggest
+from treadle.models import Router, connect
+from treadle.runtime import answers, gate, own_tools, tree
+from treadle.stores import data_dir
+from treadle.tools.search import defer
+
+if TYPE_CHECKING:
+    from treadle.runtime.agent import Agent
+    from treadle.runtime.driver import Driver
+
+
+@asynccontextmanager
+async def equip(driver: "Driver") -> AsyncIterator["Equipment"]:
+    agents = tree.agents(driver)
+    agent = agents[0]
+    router = None if agent.parts.flow else router_for(agents, driver.state.setup.models)
+    if driver.parent is None:
+        check_team(agents)
+    for holder in (agent, router, *agent.parts.toolsets):
+        driver.host.scrub.add(getattr(holder, "secrets", ()))
+    async with AsyncExitStack() as stack:
+        if router is not None:
+            await stack.enter_async_context(router)
+        boxes = [await stack.enter_async_context(each.open(site_of(driver))) for each in agent.parts.toolsets]
+        yield Equipment(driver, router, boxes)
+
+
+def site_of(driver: "Driver") -> Site:
+    def warn(text: str) -> None:
+        driver.journal.record(Noted("warning", text))
+
+    workspace = Path(driver.state.start.workspace)
+    if not workspace.is_dir():
+        raise ConfigError(
+            f"The workspace of run {driver.state.run}, {workspace}, is not a folder. Restore it."
+        )
+    return Site(workspace, warn, (*driver.host.store.files, data_dir()))
+
+
+def router_for(agents: Sequence["Agent[Any]"], recorded: Sequence[str] = ()) -> Router:
+    """The first agent's models. One that names none has its parent's, or those that its run began with."""
+    named = next((agent for agent in agents if agent.parts.models), None)
+    models: Sequence[str | Model] = named.parts.models if named else recorded or [default_model()]
+    inherited = agents[: agents.index(named) + 1] if named else agents
+    base_url = next((agent.base_url for agent in inherited if agent.base_url), None)
+    price = next((agent.price for agent in inherited if agent.price), None)
+    router = connect(models, base_url=base_url, price=price)
+    if any(agent.limits.cost is not None for agent in agents) and not router.priced:
+        raise ConfigError(
+            f"Agent {agents[0].name} is under a cost limit, but the price of {', '.join(router.names)} "
+            "is unknown. Limit tokens instead, or state it in dollars per million tokens: "
+            "price: {input: 3, output: 15}."
+        )
+    return router
+
+
+def default_model() -> str:
+    return os.environ.get("TREADLE_MODEL", "").strip() or "local"
+
+
+def check_team(agents: Sequence["Agent[Any]"]) -> None:
+    """A sub-agent's missing key or price is an error at the start, not halfway through."""
+    for member in agents[0].parts.team:
+        if member.parts.flow is None:
+            router_for([member, *agents])
+        check_team([member, *agents])
+
+
+class Equipment:
+    """Meets `Kit`."""
+
+    def __init__(self, driver: "Driver", router: Router | None, boxes: Sequence[Toolbox]) -> None:
+        self._driver, self._router, self._boxes = driver, router, boxes
+        self._agents = tree.agents(driver)
+        self._agent = self._agents[0]
+        self._own = [*self._agent.parts.functions, *own_tools.for_run(driver, self._agent)]
+        self._offered = [box.tools for box in boxes]
+        self._tools, self._setup = self._assemble()
+        if (
+            driver.parent is None
+            and not self._agent.parts.team
+            and self._setup.tools != driver.state.setup.tools
+        ):
+            for warning in idle_rules(self._agent.parts.rules, self._setup.tools):
+                driver.journal.record(Noted("warning", warning))
+
+    def setup(self) -> Setup:
+        if any(box.tools is not offered for box, offered in zip(self._boxes, self._offered, strict=True)):
+            self._offered = [box.tools for box in self._boxes]
+            self._tools, self._setup = self._assemble()
+        return self._setup
+
+    def _assemble(self) -> tuple[dict[str, Tool], Setup]:
+        agent, router = self._agent, self._router
+        window = agent.context_window or (router.window if router else None)
+        tools: dict[str, Tool] = {}
+        for tool in defer([*self._own, *(tool for offered in self._offered for tool in offered)], window):
+            if tools.setdefault(tool.spec.name, tool) is not tool:
+                raise ConfigError(f"Agent {agent.name} has two tools named '{tool.spec.name}'. Rename one.")
+        texts = [agent.instructions, *(box.instructions for box in self._boxes), answers.instructions(agent)]
+        setup = Setup(
+            models=router.names if router else (),
+            instructions="\n\n".join(filter(None, texts)),
+            tools=tuple([tool.spec for tool in tools.values()]),
+            settings=agent.settings,
+            limits=agent.limits,
+            window=window,
+            output=agent.parts.shape.schema if agent.parts.shape else None,
+            checked=agent.done_when is not None,
+            flow=agent.parts.flow,
+            origin=agent.origin,
+        )
+        # As it will read from the journal, so that an unchanged agent compares equal after a restart.
+        return tools, msgspec.json.decode(msgspec.json.encode(self._driver.host.scrub(setup)), type=Setup)
+
+    async def reply(self, view: View, emit: Emit) -> Reply:
+        assert self._router is not None  # a flow is never asked
+        return await self._router.reply(view, emit)
+
+    async def gate(self, call: Call) -> Gated | CallFinished:
+        return await gate.gate(self._agents, self._driver.state, call, self._tools.get(call.tool))
+
+    def timeout(self, call: Call) -> float | None:
+        tool = self._tools.get(call.tool)
+        return (tool and tool.timeout) or self._agent.limits.tool_time
+
+    async def execute(self, call: Call, context: Context) -> Output:
+        if (tool := self._tools.get(call.tool)) is None:
+            raise ToolError(f"The tool '{call.tool}' is no longer offered.")
+        return await tool.call(arguments_of(call), context)
+
+    async def check(self, text: str) -> Checked:
+        return await answers.check(self._agent, text, Path(self._driver.state.start.workspace))
+
+
+def idle_rules(permissions: rules.Permissions, specs: Iterable[ToolSpec]) -> Iterator[str]:
+    """A misspelt `deny` or `ask` rule protects nothing, so it is pointed out."""
+    specs = list(specs)
+    for rule in (*permissions.deny, *permissions.ask):
+        name = rules.parse(rule)[0]
+        if not name.endswith("__sampling") and not any(rules.names(rule, spec) for spec in specs):
+            yield f"The rule '{rule}' matches none of the tools.{suggest(name, [s.name for s in specs])}"

@@ -1,0 +1,107 @@
+"""Ways to begin driving. Starting and resuming are the same call to the driver."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from msgspec.structs import replace
+
+from treadle.core.apply import fold
+from treadle.core.errors import ConfigError, NotFound, RunBusy
+from treadle.core.events import Event, Said, Started
+from treadle.core.messages import Content
+from treadle.core.outcomes import Outcome
+from treadle.core.ports.store import Store
+from treadle.core.state import summarise
+from treadle.runtime.answers import typed
+from treadle.runtime.driver import Driver
+from treadle.runtime.equipment import equip
+from treadle.runtime.host import Ask, Host, Watch
+from treadle.runtime.journal import Journal
+from treadle.stores import open_store
+
+if TYPE_CHECKING:
+    from treadle.runtime.agent import Agent
+
+Location = str | os.PathLike[str] | Store | None
+
+
+class DriveOptions(TypedDict, total=False):
+    store: Location  # a path, a postgresql:// URL or ":memory:"; by default TREADLE_STORE
+    deps: Any  # for tools, as `Context.deps`
+    ask: Ask | None  # settles requests in place; without it, a run that needs a person parks
+    watch: Watch | None  # is given each update as it happens
+
+
+class StartOptions(DriveOptions, total=False):
+    run_id: str | None  # if this run exists it is resumed, so a job that is started twice runs once
+    scope: str | None  # whose memory to use, in place of the agent's
+    labels: dict[str, str]
+
+
+def store_at(location: Location) -> Store:
+    return open_store(location) if location is None or isinstance(location, str | os.PathLike) else location
+
+
+def host_for(options: DriveOptions) -> Host:
+    watch = options.get("watch")
+    store = store_at(options.get("store"))
+    return Host(store, equip, options.get("deps"), options.get("ask"), [watch] if watch else [])
+
+
+def started(agent: "Agent[Any]", options: StartOptions) -> Started:
+    if unknown := options.keys() - StartOptions.__optional_keys__:
+        raise TypeError(f"A run takes no option {min(unknown)!r}.")
+    run = options.get("run_id") or os.urandom(8).hex()
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", run):
+        raise ConfigError(f"A run id is 1 to 64 letters, digits, '_' or '-', not {run!r}.")
+    workspace = os.path.abspath(agent.workspace or Path.cwd())
+    return Started(run, agent.name, workspace, scope=options.get("scope"), labels=options.get("labels", {}))
+
+
+async def start(
+    host: Host, agent: "Agent[Any]", content: tuple[Content, ...], options: StartOptions
+) -> Outcome[Any]:
+    first = started(agent, options)
+    journal = None
+    if options.get("run_id"):
+        with suppress(NotFound):
+            journal = await Journal.claim(host, first.run)
+    return typed(agent, await Driver(journal or Journal.new(host, first, Said(content)), agent).drive())
+
+
+async def accept(host: Host, agent: "Agent[Any]", first: Started, *events: Event) -> bool:
+    """Durably record a run for a driver to take later. False if it was recorded before."""
+    host.scrub.add(agent.secrets)
+    journal = [host.scrub(replace(event, at=host.clock())) for event in (first, *events)]
+    return await host.store.create(journal, summarise(fold(journal)))
+
+
+async def resume(host: Host, agent: "Agent[Any]", run: str) -> Outcome[Any]:
+    """Drive the tree that this run, or prefix, belongs to. Raises `RunBusy` if it has a live driver."""
+    root = await root_of(host, agent, run)
+    return typed(agent, await Driver(await Journal.claim(host, root), agent).drive())
+
+
+async def send(
+    host: Host, agent: "Agent[Any]", run: str, content: tuple[Content, ...]
+) -> Outcome[Any] | None:
+    root = await root_of(host, agent, run)
+    host.scrub.add(agent.secrets)
+    await host.store.post({root: host.scrub(Said(content))})
+    try:
+        return await resume(host, agent, root)
+    except RunBusy:
+        return None
+
+
+async def root_of(host: Host, agent: "Agent[Any]", run: str) -> str:
+    summary = await host.store.summary(run)
+    root = summary if summary.parent is None else await host.store.summary(summary.root)
+    if root.agent != agent.name:
+        raise ConfigError(
+            f"Run {root.run} belongs to agent '{root.agent}', not '{agent.name}'. Fork it instead."
+        )
+    return root.run

@@ -1,0 +1,189 @@
+"""Check an agent's fields, and derive from them the parts that a driver uses. Nothing is started."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from treadle.core.errors import ConfigError
+from treadle.core.messages import Settings
+from treadle.core.ports.model import Model
+from treadle.core.ports.tool import Tool, Toolset
+from treadle.core.rules import Permissions
+from treadle.core.setup import Flow, Limits
+from treadle.core.text import seconds, suggest
+from treadle.models import Price
+from treadle.runtime import own_tools
+from treadle.runtime.answers import Review
+from treadle.tools import BUILTINS, builtin
+from treadle.tools.python import as_tool, load_tools
+from treadle.tools.shape import Shape, shape_of
+
+if TYPE_CHECKING:
+    from treadle.runtime.agent import Agent
+
+R = TypeVar("R", bound=msgspec.Struct)
+
+DURATIONS = ("time", "tool_time", "wait_time")
+
+
+class Parts(msgspec.Struct, frozen=True):
+    models: tuple[str | Model, ...]
+    functions: tuple[Tool, ...]
+    toolsets: tuple[Toolset, ...]
+    rules: Permissions
+    shape: Shape[Any] | None
+    team: tuple["Agent[Any]", ...]
+    flow: Flow | None
+
+
+def checked_fields(agent: "Agent[Any]") -> dict[str, Any]:
+    """The fields that may be given loosely, as a file gives them, in their exact form."""
+    if not isinstance(agent.name, str) or not re.fullmatch(r"\w[\w .-]{0,63}", agent.name):
+        raise ConfigError(
+            f"An agent's name is 1 to 64 letters, digits, spaces, '.', '_' or '-', not {agent.name!r}."
+        )
+    if not isinstance(agent.instructions, str):
+        raise ConfigError(f"instructions must be text, not {type(agent.instructions).__name__}.")
+    if agent.context_window is not None and (
+        type(agent.context_window) is not int or agent.context_window < 1
+    ):
+        raise ConfigError(f"context_window is a number of tokens above zero, not {agent.context_window!r}.")
+    return {
+        "settings": record(Settings, agent.settings, "settings"),
+        "price": agent.price and record(Price, agent.price, "price"),
+        "limits": limits(agent.limits),
+        "review": review(agent.review),
+        "secrets": _listed(agent.secrets),
+    }
+
+
+def parts_of(agent: "Agent[Any]") -> Parts:
+    sources = [source for entry in _listed(agent.tools) for source in tool_sources(entry)]
+    sources += _other_sources(agent)
+    team, flow = _team(agent)
+    if flow is not None and sources:
+        raise ConfigError(f"Agent {agent.name} has no model to use tools. Give them to the agents in it.")
+    output = dict(agent.output) if isinstance(agent.output, Mapping) else agent.output
+    return Parts(
+        models=_listed(agent.model),
+        functions=tuple(source for source in sources if isinstance(source, Tool)),
+        toolsets=tuple(source for source in sources if not isinstance(source, Tool)),
+        rules=record(Permissions, agent.permissions, "permissions"),
+        shape=None if output in (None, str) else shape_of(output),
+        team=team,
+        flow=flow,
+    )
+
+
+def record(kind: type[R], value: object, key: str) -> R:
+    """A record, from itself or from a mapping of its fields."""
+    given = msgspec.structs.asdict(value) if isinstance(value, kind) else value
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"{key} takes a mapping of {', '.join(kind.__struct_fields__)}, not {value!r}.")
+    for name in given:
+        if name not in kind.__struct_fields__:
+            raise ConfigError(f"{key} has no key '{name}'.{suggest(str(name), kind.__struct_fields__)}")
+    try:
+        return msgspec.convert(dict(given), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{key}: {str(error).replace('`$.', '`')}") from None
+
+
+def limits(value: object) -> Limits:
+    given = msgspec.structs.asdict(value) if isinstance(value, Limits) else value
+    if isinstance(given, Mapping):
+        given = {
+            key: seconds(each) if key in DURATIONS and each is not None else each
+            for key, each in given.items()
+        }
+    checked = record(Limits, given, "limits")
+    for name, amount in msgspec.structs.asdict(checked).items():
+        if amount is not None and not 0 < amount < math.inf:
+            raise ConfigError(f"limits: {name} must be above zero, not {amount}.")
+    return checked
+
+
+def review(value: object) -> object:
+    if isinstance(value, Mapping):
+        return record(Review, value, "review")
+    if not (callable(value) or isinstance(value, Review) or value in (True, False, "always", "never")):
+        raise ConfigError(f"review is 'always', 'never' or a condition, not {value!r}.")
+    return value
+
+
+def tool_sources(entry: object) -> Sequence[Tool | Toolset]:
+    """What one entry of `tools` stands for."""
+    if isinstance(entry, Mapping):
+        return [_named(str(name), options) for name, options in entry.items()]
+    if isinstance(entry, os.PathLike) or (isinstance(entry, str) and entry.lower().endswith(".py")):
+        return load_tools(entry)
+    if isinstance(entry, str):
+        return [_named(entry, None)]
+    if not callable(entry) and isinstance(entry, Toolset):
+        return [entry]
+    return [as_tool(entry)]  # type: ignore[arg-type]  # it says what is wrong with anything else
+
+
+def _named(name: str, options: Any) -> Tool | Toolset:
+    found = own_tools.BY_NAME.get(name.lower()) or builtin(name.lower(), options)
+    if found is None:
+        known = [*BUILTINS, *own_tools.BY_NAME]
+        raise ConfigError(
+            f"There are no tools named '{name}'.{suggest(name, known)} Use {', '.join(known)}, or a .py file."
+        )
+    return found
+
+
+def _other_sources(agent: "Agent[Any]") -> list[Toolset]:
+    sources: list[Toolset] = []
+    if agent.skills:
+        from treadle.tools.skills import Skills
+
+        sources.append(Skills(_listed(agent.skills)))
+    if isinstance(agent.mcp, str | os.PathLike | Mapping):
+        from treadle.tools.mcp import MCP
+
+        sources.append(MCP(agent.mcp))
+    elif agent.mcp is not None:
+        sources.append(agent.mcp)
+    return sources
+
+
+def _team(agent: "Agent[Any]") -> tuple[tuple["Agent[Any]", ...], Flow | None]:
+    peers = agent.peers
+    if sum(map(bool, (agent.agents, agent.pipeline, peers))) > 1:
+        raise ConfigError(f"Agent {agent.name} may have only one of agents, pipeline and peers.")
+    members = _listed(peers.agents if peers else agent.pipeline or agent.agents)
+    team: dict[str, Agent[Any]] = {}
+    for member in members:
+        if not isinstance(member, type(agent)):
+            raise ConfigError(f"{member!r} is not an Agent. To use an agent file, write Agent.load(path).")
+        if team.setdefault(member.name, member) is not member:
+            raise ConfigError(
+                f"Agent {agent.name} has two agents named '{member.name}'. Give each its own name."
+            )
+    names = tuple(member.name for member in members)
+    if peers is None:
+        return tuple(team.values()), Flow(names) if agent.pipeline else None
+    if len(team) < 2:
+        raise ConfigError("peers needs at least two agents.")
+    if peers.accept is None and peers.rounds is None and agent.done_when is None:
+        raise ConfigError("peers needs a way to end: 'accept' (a peer's name), done_when, or 'rounds'.")
+    if peers.accept is not None and peers.accept not in names[1:]:
+        raise ConfigError(
+            f"accept must name a peer after the first: {', '.join(names[1:])}. It is {peers.accept!r}."
+        )
+    if peers.rounds is not None and (type(peers.rounds) is not int or peers.rounds < 1):
+        raise ConfigError(f"rounds is a whole number above zero, not {peers.rounds!r}.")
+    return tuple(team.values()), Flow(names, True, peers.rounds, peers.accept)
+
+
+def _listed(value: Any) -> tuple[Any, ...]:
+    """One item may stand for a list of one."""
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)

@@ -1,0 +1,107 @@
+"""`Runs`: look at the runs in a store and act on them, from any process."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any, Literal
+
+from treadle.core.errors import ConfigError
+from treadle.core.events import Configured, Decided, Event
+from treadle.core.outcomes import Decision, Request, Waiting
+from treadle.core.ports.store import Query
+from treadle.core.setup import Origin
+from treadle.core.summary import Summary
+from treadle.runtime import tree
+from treadle.runtime.launch import Location, host_for
+
+if TYPE_CHECKING:
+    import builtins
+
+    from treadle.runtime.agent import Agent
+
+CANCEL_PATIENCE = 10.0  # seconds to wait for a live driver to stop
+
+
+class Runs:
+    """A unique prefix of an id is enough everywhere.
+
+    A decision is recorded durably, and returns the root run to resume: `await agent.resume(run)`.
+    """
+
+    def __init__(self, store: Location = None) -> None:
+        self._host = host_for({"store": store})
+        self.store = self._host.store
+
+    async def list(
+        self,
+        *,
+        agent: str | None = None,
+        outcome: str | None = None,
+        search: str | None = None,
+        since: float | None = None,
+        until: float | None = None,
+        limit: int = 50,
+        offset: int = 0,
+    ) -> "builtins.list[Summary]":
+        """Root runs, newest first."""
+        return await self.store.runs(Query(agent, outcome, search, since, until, limit, offset))
+
+    async def get(self, run: str) -> Summary:
+        return await self.store.summary(run)
+
+    async def events(self, run: str) -> "builtins.list[Event]":
+        return await self.store.events((await self.get(run)).run)
+
+    async def inbox(self, limit: int = 200, offset: int = 0) -> "builtins.list[Request]":
+        return await self.store.inbox(limit, offset)
+
+    async def approve(self, request: str, *, by: str = "", always: bool = False) -> str:
+        return await self.decide(request, Decision("approve", by=by, always=always))
+
+    async def deny(self, request: str, reason: str = "", *, by: str = "") -> str:
+        return await self.decide(request, Decision("deny", reason, by))
+
+    async def answer(self, request: str, text: str, *, by: str = "") -> str:
+        return await self.decide(request, Decision("answer", text, by))
+
+    async def review(
+        self,
+        request: str,
+        verb: Literal["approve", "reject", "retry", "escalate"],
+        note: str = "",
+        *,
+        by: str = "",
+        to: str | None = None,
+    ) -> str:
+        return await self.decide(request, Decision(verb, note, by, to=to))
+
+    async def decide(self, request: str, decision: Decision) -> str:
+        """Raises `NotFound`, `Expired` or `AlreadyDecided`."""
+        found = await self.store.request(request)
+        summary = await self.store.summary(found.run)
+        await tree.post_decision(self._host, found, Decided(found.id, decision), summary.ancestors)
+        return summary.root
+
+    async def cancel(self, run: str, *, by: str = "") -> Summary:
+        """Cancel the tree that this run belongs to. One that has ended stays as it is."""
+        root = await self.get((await self.get(run)).root)
+        if root.outcome is None or isinstance(root.outcome, Waiting):
+            await tree.cancel(self._host, root.run, by)
+            for _ in range(int(CANCEL_PATIENCE / 0.05)):
+                if not await self.store.driven(root.run):
+                    break
+                await asyncio.sleep(0.05)
+        return await self.get(root.run)
+
+    async def origin(self, run: str) -> Origin | None:
+        """Where the agent of this run's tree came from. None if it was defined in a program."""
+        events = await self.store.events((await self.get(run)).root)
+        return next((each.setup.origin for each in reversed(events) if isinstance(each, Configured)), None)
+
+    async def agent(self, run: str) -> "Agent[Any]":
+        """The agent of this run's tree, read again from its file and options."""
+        from treadle.runtime.agent_file import load
+
+        if (origin := await self.origin(run)) is None:
+            raise ConfigError(
+                f"Run {run} has no agent file. Go on from its program: await agent.resume({run!r})."
+            )
+        return load(origin)

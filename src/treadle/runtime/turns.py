@@ -1,0 +1,83 @@
+"""The steps that consult the model, or a check, and end in one event."""
+
+from typing import assert_never
+
+from treadle.core import compaction, size
+from treadle.core.calls import with_unique_ids
+from treadle.core.errors import ModelError
+from treadle.core.events import (
+    Asking,
+    Compacted,
+    Delta,
+    Event,
+    Live,
+    ModelFailed,
+    Progress,
+    Replied,
+    SummedUp,
+)
+from treadle.core.messages import NO_USAGE
+from treadle.core.steps import AskModel, Check, Compact, SumUp
+from treadle.core.view import view
+from treadle.runtime.host import Kit
+from treadle.runtime.journal import Journal
+
+Consultation = AskModel | Compact | SumUp | Check
+
+
+async def consult(step: Consultation, journal: Journal, kit: Kit) -> Event:
+    try:
+        match step:
+            case AskModel():
+                return await _take_turn(journal, kit)
+            case Compact(upto):
+                return await _compact(journal, kit, upto)
+            case SumUp():
+                return await _sum_up(journal, kit)
+            case Check(text):
+                return await kit.check(text)
+            case _:
+                assert_never(step)
+    except ModelError as error:
+        return ModelFailed(error.fault, str(error), error.window)
+
+
+async def _take_turn(journal: Journal, kit: Kit) -> Event:
+    state = journal.state
+    journal.emit(Asking(state.turns + 1))
+    reply = await kit.reply(view(state), journal.emit)
+    if size.prompt_was_cut(state, reply):
+        read = reply.usage.input_tokens
+        message = (
+            f"The server read only {read:,} tokens of a prompt of about {state.size:,.0f}, so it dropped the "
+            "rest and its reply was not used. Give the server a larger context, and set context_window."
+        )
+        return ModelFailed("overflow", message, read, reply.usage)
+    return Replied(with_unique_ids(reply, state.call_ids, state.turns))
+
+
+async def _compact(journal: Journal, kit: Kit, upto: int) -> Event:
+    def all_but_text(event: Live) -> None:
+        if not isinstance(event, Delta):
+            journal.emit(event)
+
+    state = journal.state
+    journal.emit(Progress("Summarising earlier turns to make room"))
+    try:
+        reply = await kit.reply(compaction.summary_view(state, upto), all_but_text)
+        text, usage = reply.text if reply.stop in ("end", "truncated") else "", reply.usage
+    except ModelError as error:
+        if error.fault != "overflow":
+            raise
+        text, usage = "", NO_USAGE
+    return Compacted(upto, compaction.fitted_summary(state, upto, text), usage)
+
+
+async def _sum_up(journal: Journal, kit: Kit) -> Event:
+    """The outcome is `limit` whatever happens here, so a failure only costs the summary."""
+    journal.emit(Progress("The budget has run out; asking for a summary"))
+    try:
+        reply = await kit.reply(view(journal.state, may_call=False), journal.emit)
+    except ModelError:
+        return SummedUp("", NO_USAGE)
+    return SummedUp(reply.text, reply.usage)
