@@ -170,7 +170,8 @@ def load_tools(path: str | PathLike[str]) -> list[Tool]:
 def load_function(path: str | PathLike[str], name: str) -> Callable[..., Any]:
     from treadle.tools.modules import load_module
 
-    functions = {key: value for key, value in vars(load_module(path)).items() if callable(value)}
+    names = vars(load_module(path))
+    functions: dict[str, Callable[..., Any]] = {key: value for key, value in names.items() if callable(value)}
     if name not in functions:
         raise ConfigError(f"{path} has no function '{name}'.{suggest(name, functions)}")
     return functions[name]

@@ -90,7 +90,7 @@ def signature_of(function: Callable[..., Any]) -> Signature:
 
 
 def unwrap(function: Any) -> tuple[Any, set[str]]:
-    """What is finally called, and the arguments that partials fixed, which the model may not see or change."""
+    """What is finally called, and the arguments that partials fixed, which are not the model's to set."""
     bound: set[str] = set()
     while isinstance(function := inspect.unwrap(function, stop=inspect.ismethod), partial):
         bound |= function.keywords.keys()

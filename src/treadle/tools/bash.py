@@ -1,0 +1,214 @@
+"""What a command line would run and write, for permission rules.
+
+Parts are the commands as written and the files that are redirected to. Aliases are the same commands
+with quotes, paths and wrappers taken off. The grammar is not bash itself, so wherever the two may
+differ, or only running the line would tell, the line is unclear.
+"""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from treadle.core.ports.tool import Subjects
+from treadle.tools.wrappers import Word, unwrapped
+
+_BASH = Language(tree_sitter_bash.language())
+_MAX_BYTES = 200_000  # to parse and to produce, for one line and the scripts inside it
+_MAX_DEPTH = 4
+_HARMLESS_FILES = {"/dev/null", "/dev/stdout", "/dev/stderr"}
+
+_BLANK = re.compile(rb"(?:[ \t\n]|(?<=[ \t])\\\n)*+")
+_BLANK_IN_A_LINE = re.compile(rb"(?:[ \t]|(?<=[ \t])\\\n)*+")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
+_ESCAPE = re.compile(r"\\([^\n])")
+_EXPANDS = re.compile(r"`|\$[({\[]|\\\n")
+_SIMPLE_EXPANSION = re.compile(r"\$\{#?(\w+|[@*?])((:?[-+?]|##?|%%?)[\w./*:@ -]*)?\}")
+
+
+@dataclass
+class _Found:
+    parts: list[str] = field(default_factory=list)
+    aliases: list[str] = field(default_factory=list)
+    unclear: bool = False
+    room: int = 5 * _MAX_BYTES
+
+
+def subjects_of(command: str) -> Subjects:
+    found = _Found()
+    _read(command, found, 0)
+    parts = dict.fromkeys(found.parts or [command.strip()])
+    aliases = dict.fromkeys(alias for alias in [*found.aliases, command.strip()] if alias not in parts)
+    return Subjects(tuple(parts), tuple(aliases), found.unclear)
+
+
+def _read(script: str, found: _Found, depth: int) -> None:
+    source = script.encode("utf-8", "replace")
+    if depth > _MAX_DEPTH or len(source) > _MAX_BYTES:
+        found.unclear = True
+        return
+    root = Parser(_BASH).parse(source).root_node
+    edges = source[: root.start_byte], source[root.end_byte :]
+    found.unclear |= root.has_error or bool(_CONTROL.search(script)) or not all(map(_BLANK.fullmatch, edges))
+    for node, parent in _walk(root):
+        found.unclear = found.unclear or _doubtful(node, source)
+        parts = list(_parts(node, parent))
+        (found.aliases if depth else found.parts).extend(parts)
+        found.room -= 5 + sum(map(len, parts))
+        if found.room < 0:
+            found.unclear = True
+            return
+        if node.type == "command":
+            inner = unwrapped([_word(word) for word in _words(node, parent)])
+            found.aliases += inner.commands
+            found.unclear |= inner.unclear
+            found.room -= sum(map(len, inner.commands)) // 8
+            for nested in inner.scripts:
+                _read(nested, found, depth + 1)
+
+
+def _walk(root: Node) -> Iterator[tuple[Node, Node]]:
+    pending = [(root, root)]
+    while pending:
+        node, parent = pending.pop()
+        yield node, parent
+        if node.type != "heredoc_redirect" or not _is_quoted(node):
+            pending += [(child, node) for child in reversed(node.children)]
+        else:
+            pending += [(child, node) for child in reversed(node.children) if child.type != "heredoc_body"]
+
+
+def _parts(node: Node, parent: Node) -> Iterator[str]:
+    match node.type:
+        case "command":
+            settings = [child for child in node.children if child.type == "variable_assignment"]
+            yield " ".join(map(_text, [*settings, *_words(node, parent)]))
+        case "declaration_command" | "unset_command" | "test_command":
+            yield _text(node)
+        case "variable_assignment" if parent.type not in ("command", "declaration_command"):
+            yield _text(node)  # it may be PATH
+        case "for_statement" if not (name := _text(node.child_by_field_name("variable"))).islower():
+            yield f"{name}="
+        case "file_redirect" if target := node.child_by_field_name("destination"):
+            operator = next(child.type for child in node.children if not child.is_named)
+            word = _word(target)
+            path = posixpath.normpath(word.text)
+            if word.text in _HARMLESS_FILES or (operator[-1] == "&" and re.fullmatch(r"\d*-?", word.text)):
+                return
+            if ">" in operator:
+                yield f"> {path}"
+            elif not word.fixed or path.startswith("/dev/"):  # bash opens sockets for /dev/tcp
+                yield f"< {path}"
+
+
+def _words(command: Node, parent: Node) -> list[Node]:
+    """The grammar takes words that follow a redirection for more of its targets."""
+    words = command.children_by_field_name("name") + command.children_by_field_name("argument")
+    if parent.type == "redirected_statement":
+        for redirect in parent.children_by_field_name("redirect"):
+            words += _strays(redirect)
+    return words
+
+
+def _strays(redirect: Node) -> list[Node]:
+    closes = any(child.type in (">&-", "<&-") for child in redirect.children)
+    return redirect.children_by_field_name("destination")[
+        0 if closes else 1 :
+    ] + redirect.children_by_field_name("argument")
+
+
+def _word(node: Node) -> Word:
+    text = _text(node)
+    match node.type:
+        case "word" | "number":
+            return Word(
+                _ESCAPE.sub(r"\1", text),
+                not re.search(r"[*?\[$]|\{(?!\})", _ESCAPE.sub("", text)) or text == "[",
+            )
+        case "raw_string":
+            return Word(text[1:-1], True)
+        case "string":
+            fixed = all(child.type == "string_content" for child in node.named_children)
+            return Word(re.sub(r'\\([$`"\\])', r"\1", text[1:-1]), fixed)
+        case "command_name" | "concatenation" if text != "{}":
+            words = [_word(child) for child in node.children]
+            return Word("".join(word.text for word in words), all(word.fixed for word in words))
+    return Word(text, text == "{}")
+
+
+def _doubtful(node: Node, source: bytes) -> bool:
+    """Whether bash may read `node` otherwise, or run something in it that the tree does not show."""
+    match node.type:
+        case "comment":
+            return source[node.start_byte - 1 : node.start_byte] not in b" \t\n;"
+        case "raw_string" | "heredoc_start" | "heredoc_end":
+            return False
+        case "ansi_c_string":
+            return "\\\\'" in _text(node)
+        case "expansion":  # subscripts, offsets and indirection all evaluate a variable's text
+            return not _SIMPLE_EXPANSION.fullmatch(_text(node))
+        case "arithmetic_expansion":
+            return bool(re.search(r"[^\d\s()+*/%-]", _text(node)[1:]))
+        case "c_style_for_statement" | "((" | "``" | "$`" | "subscript":
+            return True
+        case "command_substitution" if _text(node).lstrip()[0] == "`":
+            return bool(re.search(r"[`\\#\n]", _text(node).strip()[1:-1]))
+        case "string" | "heredoc_body":
+            return any(
+                _EXPANDS.search(_ESCAPE.sub("", gap.decode(errors="replace"))) for gap in _gaps(node, source)
+            )
+        case "string_content" | "heredoc_content":
+            return bool(_EXPANDS.search(_ESCAPE.sub("", _text(node))))
+        case "heredoc_redirect":
+            return bool(_strays(node)) or not _ends_as_in_bash(node, source)
+        case "file_redirect" if target := node.child_by_field_name("destination"):
+            if _strays(node) or not (_word(target).fixed or _text(node).lstrip("0123456789")[0] == "<"):
+                return True
+    if not node.children:
+        return node.is_named and bool(
+            re.search(r"""[\s`'";&|<>()\\]|\$[{\[]""", _ESCAPE.sub("", _text(node)))
+        )
+    gaps = _gaps(node, source)
+    if node.type in ("concatenation", "simple_expansion", "variable_assignment"):
+        return any(gaps)
+    one_line = node.type.endswith(("command", "redirect", "redirected_statement", "variable_assignments"))
+    return not all(map((_BLANK_IN_A_LINE if one_line else _BLANK).fullmatch, gaps))
+
+
+def _gaps(node: Node, source: bytes) -> list[bytes]:
+    """The text of `node` that none of its children holds."""
+    edges = [node.start_byte, *(edge for child in node.children for edge in child.byte_range), node.end_byte]
+    return [source[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def _is_quoted(heredoc: Node) -> bool:
+    return any(
+        child.type == "heredoc_start" and re.search(r"""['"\\]""", _text(child)) for child in heredoc.children
+    )
+
+
+def _ends_as_in_bash(heredoc: Node, source: bytes) -> bool:
+    """The body starts on the next line, and ends at the first line that is exactly the delimiter."""
+    children = {child.type: child for child in heredoc.children}
+    start, body, end = (children.get(f"heredoc_{name}") for name in ("start", "body", "end"))
+    if not (start and body and end and (name := re.fullmatch(r"""(['"]?)([\w.-]+)\1""", _text(start)))):
+        return False
+    first = source.find(b"\n", start.end_byte) + 1
+    indent = rb"\t*" if "<<-" in children else b""
+    last = re.compile(b"^" + indent + re.escape(name[2].encode()) + b"$", re.MULTILINE).search(source, first)
+    before_body = max(
+        child.end_byte for child in heredoc.children if child.end_byte <= body.start_byte and child != body
+    )
+    return bool(
+        last
+        and last.end() == end.end_byte
+        and before_body < first
+        and not source[first : body.start_byte].strip()
+    )
+
+
+def _text(node: Node | None) -> str:
+    return node.text.decode(errors="replace") if node and node.text else ""

@@ -1,0 +1,46 @@
+"""What the built-in toolsets share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from treadle.core.ports.tool import Arguments, Subjects, Tool
+from treadle.tools.python import build_tool
+
+
+@dataclass(frozen=True)
+class Box:
+    """A toolbox that never changes."""
+
+    tools: Sequence[Tool]
+    instructions: str = ""
+
+
+def built_in(
+    function: Callable[..., Any],
+    *,
+    subjects: Callable[[Arguments], Subjects] | None = None,
+    preview: Callable[[Arguments], str] | None = None,
+    trusted: bool = False,
+    idempotent: bool = False,
+    parallel: bool = True,
+    pinned: bool = False,
+) -> Tool:
+    tool = build_tool(function)
+    spec = replace(
+        tool.spec,
+        description=" ".join(tool.spec.description.split()),
+        source="builtin",
+        trusted=trusted,
+        idempotent=idempotent,
+        parallel=parallel,
+        pinned=pinned,
+    )
+    return replace(tool, spec=spec, subjects=subjects, preview=preview)
+
+
+def listed(values: Any) -> Any:
+    """An option that takes several values, where one was given bare."""
+    return values if isinstance(values, list | tuple | set | frozenset) else (values,)

@@ -1,0 +1,152 @@
+"""A change to a text file: worked out first, so that it can be shown, then made in one step."""
+
+import os
+import re
+import stat
+from bisect import bisect_left
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from treadle.core.errors import ToolError
+from treadle.tools.grep import encoding_of
+from treadle.tools.reading import explained, opened
+from treadle.tools.results import clean
+
+_MAX_BYTES = 10_000_000
+_MAX_COMPARED = 3000  # lines; comparing them can take quadratic time
+_CONTEXT = 3
+
+
+@dataclass(frozen=True)
+class Change:
+    path: Path
+    name: str
+    before: str | None  # None for a new file
+    after: str = ""
+    mark: bytes = b""
+    encoding: str = "utf-8"
+
+    def save(self) -> None:
+        data = self.mark + self.after.encode(self.encoding, _errors(self.encoding))
+        draft = self.path.with_name(f".treadle-{os.urandom(6).hex()}.tmp")
+        with explained(self.name):
+            old = self.path.stat() if self.path.exists() else None
+            if old and not os.access(self.path, os.W_OK):
+                raise ToolError(f"{self.name} is read-only.")
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("xb") as file:
+                    if old:
+                        with suppress(OSError, AttributeError):
+                            os.chown(draft, old.st_uid, old.st_gid)
+                        draft.chmod(stat.S_IMODE(old.st_mode))
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(self.path)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def diff(self) -> str:
+        old, new = _split(self.before or ""), _split(self.after)
+        header = f"--- {'/dev/null' if self.before is None else f'a/{self.name}'}\n+++ b/{self.name}\n"
+        lines = (
+            line if line[-1] == "\n" else f"{line}\n\\ No newline at end of file\n"
+            for line in _hunks(old, new)
+        )
+        return clean(header + "".join(lines))
+
+
+def overwritten(path: Path, name: str, content: str) -> Change:
+    """An existing text file keeps its encoding and line ends, which the model never saw."""
+    if not os.path.lexists(path):
+        return Change(path, name, None, content)
+    with opened(path, name) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > _MAX_BYTES or not encoding_of(file.read(8192)):
+            return Change(path, name, f"({size:,} bytes that cannot be shown)\n", content)
+    change = _load(path, name)
+    if change.mark:
+        content = content.removeprefix("\ufeff")
+    return replace(
+        change, after=content if "\r" in content else content.replace("\n", _newline(change.after))
+    )
+
+
+def edited(path: Path, name: str, old: str, new: str, everywhere: bool) -> Change:
+    """Line ends need not match. Every byte outside the replaced text stays as it was."""
+    change = _load(path, name)
+    text, newline = change.after, _newline(change.after)
+    plain, old, new = _plain(text), _plain(old), _plain(new)
+    if not old or old == new:
+        raise ToolError("'old' must not be empty, and must differ from 'new'.")
+    pieces = plain.split(old)
+    if len(pieces) == 1:
+        spacing = " ".join(old.split()) in " ".join(plain.split())
+        hint = "It is there with other spacing or indentation." if spacing else "The file may have changed."
+        raise ToolError(f"'old' is not in {name}. {hint} Read it, and copy the text exactly.")
+    if not everywhere and plain.find(old, len(pieces[0]) + 1) >= 0:
+        times = max(len(pieces) - 1, 2)
+        raise ToolError(f"'old' occurs {times} times in {name}. Add surrounding lines, or set replace_all.")
+    if len(text) + (len(pieces) - 1) * (len(new) - len(old)) > 2 * _MAX_BYTES:
+        raise ToolError(f"This edit would make {name} larger than {2 * _MAX_BYTES:,} bytes.")
+    pairs = [match.start() - n for n, match in enumerate(re.finditer("\r\n", text))]  # as places in `plain`
+    kept, start = [], 0
+    for piece in pieces:
+        end = start + len(piece)
+        kept.append(text[start + bisect_left(pairs, start) : end + bisect_left(pairs, end)])
+        start = end + len(old)
+    return replace(change, after=new.replace("\n", newline).join(kept))
+
+
+def _load(path: Path, name: str) -> Change:
+    with opened(path, name) as file:
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES or not (found := encoding_of(data[:8192])):
+        raise ToolError(f"{name} cannot be edited: it is binary, or larger than {_MAX_BYTES:,} bytes.")
+    mark, encoding = found
+    try:
+        text = data[len(mark) :].decode(encoding, _errors(encoding))
+    except UnicodeDecodeError:
+        raise ToolError(f"{name} cannot be edited: it starts as {encoding} text, but is not.") from None
+    return Change(path, name, text, text, mark, encoding)
+
+
+def _errors(encoding: str) -> str:
+    """Bytes that are not valid, as in a Latin-1 file, pass through unchanged."""
+    return "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+
+
+def _plain(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _newline(text: str) -> str:
+    pairs = text.count("\r\n")
+    counts = {"\n": text.count("\n") - pairs, "\r\n": pairs, "\r": text.count("\r") - pairs}
+    return max(counts, key=counts.__getitem__)
+
+
+def _split(text: str) -> list[str]:
+    return re.findall(r"[^\n]*\n|[^\n]+", text)
+
+
+def _hunks(old: list[str], new: list[str]) -> list[str]:
+    from difflib import unified_diff
+
+    start = max(_shared(old, new) - _CONTEXT, 0)
+    end = max(_shared(old[start:][::-1], new[start:][::-1]) - _CONTEXT, 0)
+    old, new = old[start : len(old) - end], new[start : len(new) - end]
+    if min(len(old), len(new)) > _MAX_COMPARED:
+        lines = [f"@@ -1,{len(old)} +1,{len(new)} @@\n", *(f"-{x}" for x in old), *(f"+{x}" for x in new)]
+    else:
+        lines = list(unified_diff(old, new, n=_CONTEXT))[2:]
+    return [
+        re.sub(r"(?<=[-+])\d+", lambda number: str(int(number[0]) + start), line) if line[0] == "@" else line
+        for line in lines
+    ]
+
+
+def _shared(a: list[str], b: list[str]) -> int:
+    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -1,0 +1,144 @@
+"""The `files` toolset: read, find and change files inside the workspace."""
+
+import json
+import os
+import sys
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from treadle.core.errors import ToolError
+from treadle.core.messages import Media
+from treadle.core.ports.tool import Arguments, Site, Subjects, Toolbox
+from treadle.tools import grep
+from treadle.tools.box import Box, built_in, listed
+from treadle.tools.editing import Change, edited, overwritten
+from treadle.tools.folder import Folder, Glob
+from treadle.tools.process import TIMED_OUT, run_command
+from treadle.tools.reading import Count, explained, read
+from treadle.tools.threads import in_thread
+
+SEARCH_SECONDS = 20.0
+_MAX_NAMES = 1000
+
+
+@dataclass(frozen=True)
+class Files:
+    """`hide` holds globs of paths that no file tool may read, list, search or write."""
+
+    read_only: bool = False
+    hide: Sequence[str] | str = ()
+
+    @asynccontextmanager
+    async def open(self, site: Site) -> AsyncIterator[Toolbox]:
+        files = _Tools(Folder(site.workspace, site.hidden, listed(self.hide)))
+        tools = [
+            built_in(function, subjects=files.reads, trusted=True, idempotent=True)
+            for function in (files.read_file, files.list_files, files.glob_files, files.search_files)
+        ]
+        if not self.read_only:
+            tools += [
+                built_in(files.write_file, subjects=files.writes, preview=files.write_diff, parallel=False),
+                built_in(files.edit_file, subjects=files.writes, preview=files.edit_diff, parallel=False),
+            ]
+        yield Box(tools)
+
+
+@dataclass(frozen=True)
+class _Tools:
+    folder: Folder
+
+    def read_file(self, path: str, offset: Count = 1, limit: Count = 2000) -> str | Media:
+        """Read a text file, an image or a PDF. Paths are relative to the workspace.
+        `offset` is the first line to read, and `limit` the number of lines."""
+        return read(self.folder.resolve(path), path, offset, limit)
+
+    def list_files(self, path: str = ".") -> str:
+        """List one folder."""
+        with explained(path):
+            return _names(map(_label, self.folder.entries(self.folder.resolve(path)))) or "(empty folder)"
+
+    def glob_files(self, pattern: str, path: str = ".") -> str:
+        """Find files below `path`, as in `*.py` or `src/**/test_*.{js,ts}`. Skips what git ignores."""
+        return _names(self._find(path, pattern)) or "No files match."
+
+    async def search_files(
+        self, pattern: str, path: str = ".", glob: str = "*", ignore_case: bool = False
+    ) -> str:
+        """Find lines that match a regular expression, in a file or below a folder. Skips what git ignores."""
+        job = await in_thread(lambda: json.dumps([pattern, ignore_case, list(self._find(path, glob))]))
+        argv = [sys.executable, "-I", "-S", "-W", "ignore", grep.__file__]
+        code, output = await run_command(argv, self.folder.root, SEARCH_SECONDS, stdin=job.encode())
+        if code:
+            raise ToolError(
+                f"{output} Simplify the pattern or narrow the path." if code == TIMED_OUT else output
+            )
+        return output.rstrip("\n") or "No lines match."
+
+    def write_file(self, path: str, content: str) -> str:
+        """Create a file, with its folders, or replace all of one."""
+        change = overwritten(*self._writable(path), content)
+        change.save()
+        return f"{'Created' if change.before is None else 'Replaced'} {change.name}."
+
+    def edit_file(self, path: str, old: str, new: str, replace_all: bool = False) -> str:
+        """Replace the exact text `old` with `new`. It must occur once, unless `replace_all` is set."""
+        change = self._edited(path, old, new, replace_all)
+        change.save()
+        return f"Edited {change.name}."
+
+    def reads(self, arguments: Arguments) -> Subjects:
+        path = arguments.get("path", ".")
+        with explained(path):
+            return self.folder.subjects(path)
+
+    def writes(self, arguments: Arguments) -> Subjects:
+        self._writable(arguments["path"])
+        return self.reads(arguments)
+
+    def write_diff(self, arguments: Arguments) -> str:
+        return overwritten(*self._writable(arguments["path"]), arguments["content"]).diff()
+
+    def edit_diff(self, arguments: Arguments) -> str:
+        try:
+            return self._edited(**arguments).diff()
+        except ToolError:
+            # An earlier call of the same batch may yet make the edit fit.
+            path, name = self._writable(arguments["path"])
+            proposed = Change(path, name, f"{arguments['old']}\n", f"{arguments['new']}\n")
+            return f"This edit does not fit the file as it is now.\n{proposed.diff()}"
+
+    def _edited(self, path: str, old: str, new: str, replace_all: bool = False) -> Change:
+        return edited(*self._writable(path), old, new, replace_all)
+
+    def _writable(self, path: str) -> tuple[Path, str]:
+        real = self.folder.resolve(path)
+        name = self.folder.relative(real)
+        if ".git" in name.casefold().split("/"):  # its hooks and settings name commands that git runs
+            raise ToolError(f"{path} belongs to git, and file tools do not change it.")
+        return real, name
+
+    def _find(self, path: str, pattern: str) -> Iterable[str]:
+        start, glob = self.folder.resolve(path), Glob(self.folder.relative(pattern))
+        with explained(path):
+            if start.is_file():
+                return [self.folder.relative(start)]
+            self.folder.entries(start)  # says why it cannot be searched
+        cut = len(os.path.join(start, ""))
+        files = self.folder.walk(start)
+        return (self.folder.relative(file) for file in files if glob.matches(file[cut:].replace(os.sep, "/")))
+
+
+def _label(entry: os.DirEntry[str]) -> str:
+    if entry.is_symlink():
+        return f"{entry.name} -> {os.readlink(entry.path)}"
+    return f"{entry.name}/" if entry.is_dir() else entry.name
+
+
+def _names(names: Iterable[str]) -> str:
+    shown = list(islice(names, _MAX_NAMES + 1))
+    if len(shown) > _MAX_NAMES:
+        shown[-1] = f"[Stopped at {_MAX_NAMES} names. Use glob_files with a narrower pattern or path.]"
+    return "\n".join(shown)

@@ -1,0 +1,169 @@
+"""A folder that tools may see into and never out of."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from treadle.core.errors import ToolError
+from treadle.core.ports.tool import Subjects
+from treadle.core.text import shorten
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+_Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]  # each with its folder's prefix, innermost first
+
+_NOISE = {".git", ".hg", ".svn", "node_modules", "__pycache__"}
+_NOISE_MARKS = ("pyvenv.cfg", "CACHEDIR.TAG")
+_MAX_ENTRIES = 200_000
+
+
+class Folder:
+    def __init__(
+        self, root: Path, hidden: Iterable[Path] = (), hide: Iterable[str] = (), name: str = "the workspace"
+    ) -> None:
+        self.root = Path(os.path.realpath(root))
+        self._name = name
+        self._prefix = os.path.join(self.root, "")
+        # Case is folded because a file system may ignore it.
+        self._hidden = [os.path.join(os.path.realpath(path), "").casefold() for path in hidden]
+        self._hide = [
+            Glob(f"{pattern.rstrip('/')}/**" if "/" in pattern.rstrip("/") else f"**/{pattern}/**", fold=True)
+            for pattern in hide
+        ]
+
+    def resolve(self, path: str) -> Path:
+        """Where `path` really leads, symbolic links included. Raises `ToolError` if that is off limits."""
+        if "\0" in path or len(path) > 4096:
+            raise ToolError(f"{shorten(path, 80)!r} is not a path.")
+        real = Path(os.path.realpath(self.root / (os.path.expanduser(path) if path[:2] == "~/" else path)))
+        # At a loop of links `realpath` gives up, and leaves the links after it unresolved.
+        if not real.is_relative_to(self.root) or os.path.realpath(real) != str(real):
+            raise ToolError(f"{path} is outside {self._name} ({self.root}). Use a path inside it.")
+        if self.hides(str(real)):
+            raise ToolError(f"{path} is hidden from tools.")
+        return real
+
+    def relative(self, path: str | Path) -> str:
+        return (
+            "." if str(path) == str(self.root) else str(path).removeprefix(self._prefix).replace(os.sep, "/")
+        )
+
+    def subjects(self, path: str) -> Subjects:
+        real = self.resolve(path)
+        name = self.relative(real)
+        written = self.relative(os.path.normpath(self.root / path))
+        aliases = [written, f"./{name}", str(real), name.casefold()]
+        if real.is_dir():
+            aliases.append(f"{name}/")  # so that a rule on `secrets/*` covers listing `secrets`
+        return Subjects((name,), tuple(dict.fromkeys(alias for alias in aliases if alias != name)))
+
+    def hides(self, path: str) -> bool:
+        folded = (path + os.sep).casefold()
+        return any(folded.startswith(hidden) for hidden in self._hidden) or any(
+            glob.matches(self.relative(path)) for glob in self._hide
+        )
+
+    def entries(self, folder: str | Path) -> list[os.DirEntry[str]]:
+        with os.scandir(folder) as found:
+            return sorted(
+                (entry for entry in found if not self.hides(entry.path)), key=lambda entry: entry.name
+            )
+
+    def walk(self, start: Path) -> Iterator[str]:
+        """Regular files below `start`, but for ignored ones and caches. Links are not followed."""
+        ignores: _Ignores = ()
+        for parent in reversed(start.parents):
+            if parent.is_relative_to(self.root):
+                ignores = _with_ignore_file(str(parent), ignores)
+        if _ignored(f"{start}/", ignores):
+            ignores = ()  # asked for by name
+        pending, seen = [(str(start), ignores)], 0
+        while pending:
+            folder, ignores = pending.pop()
+            ignores, below = _with_ignore_file(folder, ignores), []
+            with suppress(OSError):
+                for entry in self.entries(folder):
+                    if (seen := seen + 1) > _MAX_ENTRIES:
+                        raise ToolError(f"There are over {_MAX_ENTRIES:,} files here. Give a narrower path.")
+                    if entry.is_file(follow_symlinks=False) and not _ignored(entry.path, ignores):
+                        yield entry.path
+                    elif entry.is_dir(follow_symlinks=False) and not _is_noise(entry, ignores):
+                        below.append((entry.path, ignores))
+            pending += reversed(below)
+
+
+def _is_noise(entry: os.DirEntry[str], ignores: _Ignores) -> bool:
+    return (
+        entry.name in _NOISE
+        or _ignored(f"{entry.path}/", ignores)
+        or any(os.path.exists(os.path.join(entry.path, mark)) for mark in _NOISE_MARKS)
+    )
+
+
+def _with_ignore_file(folder: str, outer: _Ignores) -> _Ignores:
+    file = Path(folder, ".gitignore")
+    with suppress(OSError, ValueError, re.error):
+        if file.is_file() and not file.is_symlink() and file.stat().st_size < 1_000_000:
+            from pathspec import GitIgnoreSpec
+
+            lines = file.read_text("utf-8-sig", "replace").splitlines()
+            # Each star multiplies the time that a pattern can take.
+            spec = GitIgnoreSpec.from_lines(line for line in lines if line.replace("**", "*").count("*") < 5)
+            return ((os.path.join(folder, ""), spec), *outer)
+    return outer
+
+
+def _ignored(path: str, ignores: _Ignores) -> bool:
+    for prefix, spec in ignores:
+        if (verdict := spec.check_file(path.removeprefix(prefix)).include) is not None:
+            return verdict
+    return False
+
+
+class Glob:
+    """`*`, `?`, `[a-z]`, `{a,b}` and `**`. With no slash, a pattern matches names at any depth."""
+
+    def __init__(self, pattern: str, *, fold: bool = False) -> None:
+        self._fold = fold
+        self._choices = [
+            [
+                step
+                for step in (choice if "/" in choice else f"**/{choice}").split("/")
+                if step not in ("", ".")
+            ]
+            for choice in _expand(pattern.casefold() if fold else pattern)
+        ]
+
+    def matches(self, path: str) -> bool:
+        names = (path.casefold() if self._fold else path).split("/")
+        return any(_matches(steps, names) for steps in self._choices)
+
+
+def _expand(pattern: str) -> list[str]:
+    pending, done = [pattern], list[str]()
+    while pending:
+        if len(pending) + len(done) > 64 or len(pattern) > 1000:
+            raise ToolError("This glob is too long, or has over 64 alternatives.")
+        text = pending.pop()
+        if braces := re.search(r"\{([^{},]*,[^{}]*)\}", text):
+            pending += [
+                text[: braces.start()] + choice + text[braces.end() :] for choice in braces[1].split(",")
+            ]
+        else:
+            done.append(text)
+    return done
+
+
+def _matches(steps: Sequence[str], names: Sequence[str]) -> bool:
+    used = {0}  # how many names the steps so far can have matched; no backtracking
+    for step in steps:
+        if step == "**":
+            used = set(range(min(used), len(names) + 1))
+        elif not (used := {n + 1 for n in used if n < len(names) and fnmatchcase(names[n], step)}):
+            return False
+    return len(names) in used

@@ -1,0 +1,84 @@
+"""Read part of a file of any size or kind, without ever blocking on it."""
+
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
+
+from treadle.core.errors import ToolError
+from treadle.core.messages import Media
+from treadle.core.text import suggest
+from treadle.tools.grep import encoding_of
+from treadle.tools.results import media_type
+
+Count = Annotated[int, Meta(ge=1)]
+
+MAX_MEDIA = 5_000_000  # bytes; providers refuse larger images
+_MAX_TEXT = 100_000  # characters in one result
+_MAX_SKIP = 200_000_000  # characters before `offset`
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ToolError(f"{name}: {error.strerror or error}.") from None
+
+
+@contextmanager
+def opened(path: Path, name: str) -> Iterator[io.BufferedReader]:
+    """A regular file. Opening a pipe or a device could wait for ever."""
+    with explained(name):
+        if not os.path.lexists(path):
+            siblings = os.listdir(path.parent)[:2000] if path.parent.is_dir() else []
+            raise ToolError(f"{name} does not exist.{suggest(path.name, siblings)}")
+        mode = path.stat().st_mode
+        if not stat.S_ISREG(mode):
+            raise ToolError(
+                f"{name} is {'a folder' if stat.S_ISDIR(mode) else 'a pipe, socket or device'}, not a file."
+            )
+        with path.open("rb") as file:
+            yield file
+
+
+def read(path: Path, name: str, offset: int, limit: int) -> str | Media:
+    with opened(path, name) as file:
+        head, size = file.read(8192), os.fstat(file.fileno()).st_size
+        file.seek(0)
+        if kind := media_type(head):
+            if size > MAX_MEDIA:
+                raise ToolError(f"{name} has {size:,} bytes, and the limit for {kind} is {MAX_MEDIA:,}.")
+            return Media(kind, file.read(), path.name)
+        if not (found := encoding_of(head)):
+            raise ToolError(f"{name} is a binary file of {size:,} bytes, and cannot be shown as text.")
+        file.seek(len(found[0]))
+        with io.TextIOWrapper(file, found[1], "replace") as text:
+            return _lines(text, name, offset, limit) if size > len(found[0]) else "(empty file)"
+
+
+def _lines(text: io.TextIOWrapper, name: str, offset: int, limit: int) -> str:
+    number, skipped, piece = 1, 0, "\n"
+    while number < offset and (following := text.readline(_MAX_TEXT)):
+        piece = following
+        number += piece.endswith("\n")
+        if (skipped := skipped + len(piece) + 50) > _MAX_SKIP:  # a line costs time even when it is short
+            raise ToolError(f"Line {offset:,} is too far into {name} to read. Search the file instead.")
+    lines: list[str] = []
+    room = _MAX_TEXT
+    while line := text.readline(_MAX_TEXT + 1):
+        if not lines and len(line) > room:
+            return f"{line[:room]}\n[Line {offset} is cut here. The next is offset={offset + 1}.]"
+        if len(lines) == limit or len(line) > room:
+            after = offset + len(lines)
+            return "".join([*lines, f"[Lines {offset} to {after - 1}. There is more: use offset={after}.]"])
+        lines.append(line)
+        room -= len(line)
+    if not lines:
+        raise ToolError(f"{name} has only {number - piece.endswith(chr(10))} lines.")
+    return "".join(lines)

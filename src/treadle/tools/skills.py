@@ -1,0 +1,122 @@
+"""Agent Skills: names and descriptions up front, and the rest when the model asks."""
+
+import os
+import shlex
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from treadle.core.errors import ToolError
+from treadle.core.messages import Media
+from treadle.core.ports.tool import Arguments, Output, Site, Subjects, Tool, Toolbox
+from treadle.core.text import suggest
+from treadle.tools.box import Box, built_in, listed
+from treadle.tools.folder import Folder
+from treadle.tools.reading import Count, opened, read
+from treadle.tools.shell import Seconds, Shell
+from treadle.tools.skillfile import Skill, find_skills
+
+_INTRO = "Skills hold instructions for certain tasks. When one fits, call load_skill before you start."
+_MAX_LISTED = 100
+_INTERPRETERS = {
+    ".py": sys.executable,
+    ".sh": "bash",
+    ".js": "node",
+    ".mjs": "node",
+    ".rb": "ruby",
+    ".pl": "perl",
+}
+
+
+@dataclass(frozen=True)
+class Skills:
+    """Each path is a skill, or a folder of them. Scripts run with the sandbox and variables of `shell`."""
+
+    paths: Sequence[str | os.PathLike[str]] | str | os.PathLike[str]
+    shell: Shell = field(default_factory=Shell)
+
+    @asynccontextmanager
+    async def open(self, site: Site) -> AsyncIterator[Toolbox]:
+        skills = find_skills(listed(self.paths), site.warn)
+        if not skills:
+            yield Box(())
+            return
+        await self.shell.check(site)
+        lines = [f"- {skill.name}: {skill.description}" for skill in skills.values()]
+        yield Box(_Tools(skills, self.shell, site).offered(), "\n".join([_INTRO, *lines]))
+
+
+class _Tools:
+    def __init__(self, skills: dict[str, Skill], shell: Shell, site: Site) -> None:
+        self._skills, self._shell, self._site = skills, shell, site
+
+    def offered(self) -> list[Tool]:
+        tools = [built_in(self.load_skill, subjects=self._loads, trusted=True, idempotent=True, pinned=True)]
+        if any(self._bundled(name, 1) for name in self._skills):
+            tools += [
+                built_in(self.read_skill_file, subjects=self._reads, trusted=True, idempotent=True),
+                built_in(self.run_skill_script, subjects=self._runs, parallel=False),
+            ]
+        return tools
+
+    def load_skill(self, name: str) -> str:
+        """Get a skill's full instructions."""
+        text = self._skill(name).body or self._skill(name).description
+        if files := self._bundled(name, _MAX_LISTED + 1):
+            names = "\n".join(files[:_MAX_LISTED] + ["(and more)"] * (len(files) > _MAX_LISTED))
+            root = self._folder(name).root
+            text += f"\n\nFiles of this skill, in {root}, for read_skill_file and run_skill_script:\n{names}"
+        return text
+
+    def read_skill_file(self, name: str, path: str, offset: Count = 1, limit: Count = 2000) -> str | Media:
+        """Read a file that comes with the skill `name`. `path` is relative to the skill's folder."""
+        return read(self._folder(name).resolve(path), path, offset, limit)
+
+    async def run_skill_script(
+        self, name: str, path: str, args: Sequence[str] = (), timeout: Seconds = 120
+    ) -> Output:
+        """Run a script that comes with the skill `name`, in the workspace."""
+        folder = self._folder(name)
+        argv = [*_launcher(folder.resolve(path), path), *args]
+        return await self._shell.run(argv, self._site, timeout, readable=[folder.root])
+
+    def _skill(self, name: str) -> Skill:
+        if name not in self._skills:
+            raise ToolError(f"There is no skill '{name}'.{suggest(name, self._skills)}")
+        return self._skills[name]
+
+    def _folder(self, name: str) -> Folder:
+        return Folder(self._skill(name).file.parent, self._site.hidden, [".env*"], "the skill's folder")
+
+    def _bundled(self, name: str, limit: int) -> list[str]:
+        folder, own = self._folder(name), self._skill(name).file.name
+        return list(
+            islice((file for file in map(folder.relative, folder.walk(folder.root)) if file != own), limit)
+        )
+
+    def _loads(self, arguments: Arguments) -> Subjects:
+        return Subjects((self._skill(arguments["name"]).name,))
+
+    def _reads(self, arguments: Arguments) -> Subjects:
+        folder = self._folder(arguments["name"])
+        return Subjects((f"{arguments['name']}/{folder.relative(folder.resolve(arguments['path']))}",))
+
+    def _runs(self, arguments: Arguments) -> Subjects:
+        (script,) = self._reads(arguments).parts
+        return Subjects((f"{script} {shlex.join(arguments.get('args', ()))}".strip(),), (script,))
+
+
+def _launcher(script: Path, name: str) -> list[str]:
+    """Skills come in archives and from other systems, so the execute bit cannot be relied on."""
+    with opened(script, name) as file:
+        first = file.readline(500).decode("utf-8-sig", "replace")
+    if first.startswith("#!"):
+        return [*first[2:].split(), str(script)]
+    if interpreter := _INTERPRETERS.get(script.suffix.lower()):
+        return [interpreter, str(script)]
+    if os.access(script, os.X_OK):
+        return [str(script)]
+    raise ToolError(f"{name} is not a script: it has no #! line, and no known extension.")
