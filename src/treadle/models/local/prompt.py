@@ -31,8 +31,11 @@ RESULT, END_RESULT = Mark("<tool_response>"), Mark("</tool_response>")
 
 _NO_THOUGHT = (THINK, "\n\n", END_THINK, "\n")
 
-# Without this, the model refuses every question that no tool covers.
-_NO_CALL_NEEDED = "If no function is needed, answer directly.\n\n"
+# Without the first sentence the model refuses what no tool covers; without the second it stops calling.
+_NO_CALL_NEEDED = (
+    "For trivia, writing or chat, do not mention functions: just give the answer. "
+    "For any task that a function performs, start your reply with the tool call.\n\n"
+)
 # SmolLM3 was trained on this wording. With any less, it opens its calls with the wrong tag.
 _BEFORE_TOOLS = (
     "### Tools\n\nYou may call one or more functions to assist with the user query.\n"
@@ -72,7 +75,7 @@ def _system(view: View, thinks: bool) -> Iterator[str]:
 
 def _signature(tool: ToolSpec) -> str:
     """Prompt tokens are slow, so keys that tell the model nothing are left out."""
-    idle = (("additionalProperties", False), ("required", []))
+    idle: tuple[object, ...] = (("additionalProperties", False), ("required", []))
     parameters = dict(item for item in tool.parameters.items() if item not in idle)
     return _json({"name": tool.name, "description": tool.description, "parameters": parameters}) + "\n"
 
