@@ -1,15 +1,15 @@
 """A scripted model server on loopback, for sync tests, async tests and subprocesses.
 
     with Wire([call("add", a=17, b=38), say("55")]) as wire:
-        Agent("openai-chat:test", base_url=wire.url, ...)      # or subprocess.run(..., env=os.environ | wire.env)
+        Agent("openai-chat:test", base_url=wire.url, ...)      # for a subprocess: os.environ | wire.env
         wire.requests[1]["messages"]                           # each body as it was sent
         wire.seen[1].results                                   # the same, in no wire's terms
 
 It answers in the wire whose path was asked, and gives a 400 for a history that the provider would reject.
-A script is a list of answers, or one function `Seen -> answer`; a list may hold functions too. A function runs
-in its request's own thread, so it may block. A plain string means `say(string)`.
+A script is a list of answers, or one function `Seen -> answer`; a list may hold functions too. A function
+runs in its request's own thread, so it may block. A plain string means `say(string)`.
 
-    say("text", stop="truncated")                 any core Stop, or a provider's own word; None sends no reason
+    say("text", stop="truncated")                 a core Stop, a provider's own word, or None
     calls(call("a"), call("b", x=1))              several calls in one reply
     call("add", a=1).but(text="Adding.", thought="Hmm.", usage=(900, 20), delay=0.5)
     say("half").but(cut="clean")                  "clean" ends the body early, "abort" drops it, "hang" stalls

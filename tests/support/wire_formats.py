@@ -60,7 +60,7 @@ def error(seen, answer):
         code = None if seen.wire == "anthropic" else "context_length_exceeded"
         message = {
             "anthropic": f"prompt is too long: {size} tokens > {window} maximum",
-            "gemini": f"The input token count ({size}) exceeds the maximum number of tokens allowed ({window}).",
+            "gemini": f"The input token count exceeds the maximum number of tokens allowed ({window}).",
         }.get(seen.wire, f"This model's maximum context length is {window} tokens. You sent {size} tokens.")
     kinds = {401: "authentication_error", 429: "rate_limit_error", 529: "overloaded_error"}
     kind = kinds.get(status, "api_error" if status >= 500 else "invalid_request_error")

@@ -1,74 +1,80 @@
-"""The connections that every run on an event loop shares, with their timeouts, proxies and trust."""
+"""One exchange over HTTP, with its timeouts, its proxy and the authorities that it trusts."""
 
 import asyncio
 import math
 import os
 import ssl
+from contextlib import suppress
 from functools import cache
 from typing import Any
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from treadle.core.errors import ConfigError, ModelError
+from treadle.core.text import shorten
+from treadle.models import faults, pool
+from treadle.models.providers import Endpoint, number
+from treadle.models.sse import Events
+from treadle.models.wire import Reader
 
-_KEEP_ALIVE = 60.0  # seconds; longer than most tool calls
-
-
-class Pool:
-    """One event loop's session. It opens on first use and closes with its last holder."""
-
-    def __init__(self) -> None:
-        self.holders = 0
-        self.session: aiohttp.ClientSession | None = None
-
-
-_pools: dict[asyncio.AbstractEventLoop, Pool] = {}
-
-
-def hold() -> None:
-    _pools.setdefault(asyncio.get_running_loop(), Pool()).holders += 1
-
-
-async def release() -> None:
-    loop = asyncio.get_running_loop()
-    pool = _pools[loop]
-    pool.holders -= 1
-    if not pool.holders:
-        del _pools[loop]
-        if pool.session:
-            await pool.session.close()
-
-
-def session() -> aiohttp.ClientSession:
-    pool = _pools[asyncio.get_running_loop()]
-    if pool.session is None:
-        pool.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
-    return pool.session
+_MAX_SHORT = 2**16  # bytes that are read of a body that is not a reply
+_DRAIN = 0.25  # seconds to wait for the end of a finished body, so that its connection can be used again
+_BROKEN = (aiohttp.ClientError, HttpProcessingError, OSError)  # which includes TimeoutError
 
 
 class Route:
     """How to reach one address, worked out once and not for each request."""
 
-    def __init__(self, url: URL) -> None:
-        self.connect = number("TREADLE_CONNECT_TIMEOUT", 5.0) or None
-        self.idle = number("TREADLE_IDLE_TIMEOUT", 300.0) or None
-        self.proxy = _proxy(url)
-        self.options: dict[str, Any] = {
-            "timeout": aiohttp.ClientTimeout(connect=self.connect, sock_read=self.idle),
-            "proxy": self.proxy,
+    def __init__(self, endpoint: Endpoint, address: str) -> None:
+        try:
+            url = URL(address).extend_query(endpoint.base.partition("?")[2])
+        except ValueError:
+            raise ConfigError(f"{endpoint.host} is not an HTTP address. Check the base URL.") from None
+        self._endpoint = endpoint
+        self._headers = {"Content-Type": "application/json", "User-Agent": "treadle", **endpoint.headers}
+        self.password = url.password or ""
+        self.url = url.with_user(None) if "Authorization" in self._headers else url
+        self._connect = number("TREADLE_CONNECT_TIMEOUT", 5.0)
+        idle = number("TREADLE_IDLE_TIMEOUT", 300.0)
+        # aiohttp's idle timer starts once the body is sent, and a stuck server may never take it.
+        self._until_headers = idle + self._connect if idle else None
+        self._proxy = _proxy(url)
+        self._options: dict[str, Any] = {
+            "timeout": aiohttp.ClientTimeout(connect=self._connect or None, sock_read=idle or None),
+            "proxy": self._proxy,
             "allow_redirects": False,
         }
-        if url.scheme == "https":
-            self.options["ssl"] = _trust(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+        if "https" in (url.scheme, self._proxy and self._proxy.scheme):
+            self._options["ssl"] = _trust(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
 
-    def explain(self, error: Exception, host: str) -> ModelError:
-        if self.proxy:
-            host += f" (through the proxy {self.proxy.host}:{self.proxy.port})"
+    async def post(self, body: bytes, headers: dict[str, str], reader: Reader) -> None:
+        try:
+            async with asyncio.timeout(self._until_headers):
+                response = await pool.session().post(
+                    self.url, data=body, headers=self._headers | headers, **self._options
+                )
+            async with response:
+                if response.status >= 300:
+                    said = await _start_of(response.content)
+                    raise faults.from_response(response.status, response.headers, said)
+                await _read(response.content, reader)
+        except _BROKEN as error:
+            raise self._explain(error) from None
+
+    async def get(self, url: URL) -> bytes:
+        """A short page of the same server, or nothing."""
+        with suppress(*_BROKEN):
+            async with pool.session().get(url, headers=self._headers, **self._options) as response:
+                return await _start_of(response.content)
+        return b""
+
+    def _explain(self, error: Exception) -> ModelError:
+        host = self._endpoint.host
+        if self._proxy:
+            host += f" through the proxy {self._proxy.host}:{self._proxy.port}"
         match error:
             case aiohttp.ClientConnectorCertificateError():
                 return ModelError(
@@ -79,7 +85,7 @@ class Route:
                 )
             case aiohttp.ConnectionTimeoutError():
                 text = (
-                    f"could not connect to {host} within {self.connect:g} s. Check the address, or raise "
+                    f"could not connect to {host} within {self._connect:g} s. Check the address, or raise "
                     "TREADLE_CONNECT_TIMEOUT."
                 )
             case TimeoutError():
@@ -102,15 +108,35 @@ class Route:
         return ModelError(text, "unavailable")
 
 
-def number(variable: str, default: float) -> float:
-    text = os.environ.get(variable)
-    try:
-        value = float(text) if text else default
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise ConfigError(f"{variable} is {text!r}. Set it to a plain number, such as {default:g}.")
-    return value
+async def _read(content: aiohttp.StreamReader, reader: Reader) -> None:
+    events = Events()
+    while True:
+        chunk = await content.readany()
+        for data in events.feed(chunk) if chunk else events.close():
+            if events.plain and data.startswith(b"<"):
+                title = shorten(faults.page_title(data[:_MAX_SHORT].decode(errors="replace")), 100)
+                raise ModelError(f"the server sent a web page ({title}). Check the base URL.", "unavailable")
+            reader.feed(data)
+            if reader.done:
+                return await _drain(content)
+        if not chunk:
+            return None
+
+
+async def _drain(content: aiohttp.StreamReader) -> None:
+    if not content.is_eof():
+        with suppress(*_BROKEN):
+            async with asyncio.timeout(_DRAIN):
+                while await content.readany():
+                    pass
+
+
+async def _start_of(content: aiohttp.StreamReader) -> bytes:
+    body = b""
+    with suppress(*_BROKEN):
+        while len(body) < _MAX_SHORT and (more := await content.read(_MAX_SHORT)):
+            body += more
+    return body
 
 
 def _variable(name: str) -> str:

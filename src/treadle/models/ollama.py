@@ -6,16 +6,15 @@ is, and turn a reply that saw only part of the prompt into an overflow.
 
 from contextlib import suppress
 
-import aiohttp
 import msgspec
 from msgspec import Struct
 
 from treadle.core.errors import ModelError
 from treadle.core.messages import Assistant, Call, Message, Reply, Results, View, text_of
 from treadle.core.ports.model import Emit
-from treadle.models import faults, http
+from treadle.models import faults
 from treadle.models.prices import FREE, Listing
-from treadle.models.remote import Remote, start_of
+from treadle.models.remote import Remote
 from treadle.models.wire import dumps
 
 _LEAST_WINDOW = 2048  # a token is at least a byte, so a shorter prompt always fits
@@ -37,7 +36,7 @@ class Ollama(Remote):
 
     @property
     def listing(self) -> Listing:
-        hosted = self.target.model.endswith(("-cloud", ":cloud")) or self.url.host == "ollama.com"
+        hosted = self.target.model.endswith(("-cloud", ":cloud")) or self.route.url.host == "ollama.com"
         return Listing() if hosted else FREE
 
     async def reply(self, view: View, emit: Emit) -> Reply:
@@ -54,11 +53,10 @@ class Ollama(Remote):
         return reply
 
     async def _ask_window(self) -> int | None:
-        url = self.url.parent.parent.parent / "api" / "ps"
+        page = await self.route.get(self.route.url.parent.parent.parent / "api" / "ps")
         names = {self.target.model.lower(), f"{self.target.model.lower()}:latest"}
-        with suppress(aiohttp.ClientError, TimeoutError, ValueError, RecursionError):
-            async with http.session().get(url, headers=self.headers, **self.route.options) as response:
-                running = msgspec.json.decode(await start_of(response), type=_Running)
+        with suppress(ValueError, RecursionError):
+            running = msgspec.json.decode(page, type=_Running)
             return next((m.context_length for m in running.models or () if m.name.lower() in names), None)
         return None
 

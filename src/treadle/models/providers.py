@@ -1,5 +1,6 @@
 """Where each provider lives, and which variables hold its key and its address."""
 
+import math
 import os
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -133,6 +134,17 @@ def locate(spelling: str, provider: Provider, base_url: str | None, *, keyless: 
 
 def own_address(provider: Provider) -> str:
     return _first_set(provider.addresses)[1]
+
+
+def number(variable: str, default: float) -> float:
+    text = os.environ.get(variable)
+    try:
+        value = float(text) if text else default
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise ConfigError(f"{variable} is {text!r}. Set it to a plain number, such as {default:g}.")
+    return value
 
 
 def is_loopback(url: str) -> bool:

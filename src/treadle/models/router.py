@@ -10,8 +10,9 @@ from treadle.core.errors import ModelError
 from treadle.core.events import Retrying
 from treadle.core.messages import Reply, Usage, View
 from treadle.core.ports.model import Emit, Model
-from treadle.models import http, retry
+from treadle.models import pool, retry
 from treadle.models.prices import Price
+from treadle.models.providers import number
 from treadle.models.remote import Remote
 
 _REST = 60.0  # seconds for which a model that failed goes to the back of the list
@@ -20,7 +21,7 @@ _REST = 60.0  # seconds for which a model that failed goes to the back of the li
 class Router:
     def __init__(self, models: Sequence[Model], price: Price | None = None) -> None:
         self._models, self._price = tuple(models), price
-        self._retries = int(http.number("TREADLE_RETRIES", 2))
+        self._retries = int(number("TREADLE_RETRIES", 2))
         self._resting: dict[int, float] = {}
         self.names = tuple(model.name for model in models)
         self.secrets = tuple(
@@ -37,11 +38,11 @@ class Router:
         return self._price is not None or all(map(_priced, self._models))
 
     async def __aenter__(self) -> Self:
-        http.hold()
+        pool.hold()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await http.release()
+        await pool.release()
 
     async def reply(self, view: View, emit: Emit) -> Reply:
         order = sorted(self._models, key=self._is_resting)
@@ -99,7 +100,7 @@ async def _attempt(model: Model, view: View, emit: Emit) -> Reply:
 
 def _key(model: Model) -> Hashable:
     """What a rate limit applies to."""
-    return (model.url, model.name) if isinstance(model, Remote) else model.name
+    return (model.route.url, model.name) if isinstance(model, Remote) else model.name
 
 
 def _is_local(model: Model) -> bool:

@@ -1,4 +1,4 @@
-"""JSON Schemas as providers take them. A schema is only ever loosened: the original still does the checking."""
+"""JSON Schemas as providers take them. The original schema still does the checking."""
 
 import math
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def rooted(schema: Json) -> Json | None:
 
 
 def closed(schema: Json, *, most_optional: int, most_unions: float = math.inf) -> Json | None:
-    """The schema for constrained decoding, with no unnamed keys; None if that would rule out a real answer."""
+    """The schema for constrained decoding, with no unnamed keys; None if that rules out real answers."""
     nodes = _nodes(schema)
     optional = sum(len(set(node.get("properties", ())) - set(_required(node))) for node in nodes)
     unions = sum("anyOf" in node or len(_types(node)) > 1 for node in nodes)
@@ -134,7 +134,7 @@ def _mapped(schema: Json, change: Callable[[Json], Json]) -> Json:
     def visit(value: Any) -> Any:
         return _mapped(value, change) if isinstance(value, dict) else value
 
-    node = {}
+    node: Json = {}
     for key, value in schema.items():
         if key in _NAMED and isinstance(value, dict):
             node[key] = {name: visit(each) for name, each in value.items()}
