@@ -57,19 +57,19 @@ def checked_fields(agent: "Agent[Any]") -> dict[str, Any]:
         "price": agent.price and record(Price, agent.price, "price"),
         "limits": limits(agent.limits),
         "review": review(agent.review),
-        "secrets": _listed(agent.secrets),
+        "secrets": listed(agent.secrets),
     }
 
 
 def parts_of(agent: "Agent[Any]") -> Parts:
-    sources = [source for entry in _listed(agent.tools) for source in tool_sources(entry)]
+    sources = [source for entry in listed(agent.tools) for source in tool_sources(entry)]
     sources += _other_sources(agent)
     team, flow = _team(agent)
     if flow is not None and sources:
         raise ConfigError(f"Agent {agent.name} has no model to use tools. Give them to the agents in it.")
     output = dict(agent.output) if isinstance(agent.output, Mapping) else agent.output
     return Parts(
-        models=_listed(agent.model),
+        models=listed(agent.model),
         functions=tuple(source for source in sources if isinstance(source, Tool)),
         toolsets=tuple(source for source in sources if not isinstance(source, Tool)),
         rules=record(Permissions, agent.permissions, "permissions"),
@@ -143,7 +143,7 @@ def _other_sources(agent: "Agent[Any]") -> list[Toolset]:
     if agent.skills:
         from treadle.tools.skills import Skills
 
-        sources.append(Skills(_listed(agent.skills)))
+        sources.append(Skills(listed(agent.skills)))
     if isinstance(agent.mcp, str | os.PathLike | Mapping):
         from treadle.tools.mcp import MCP
 
@@ -157,7 +157,7 @@ def _team(agent: "Agent[Any]") -> tuple[tuple["Agent[Any]", ...], Flow | None]:
     peers = agent.peers
     if sum(map(bool, (agent.agents, agent.pipeline, peers))) > 1:
         raise ConfigError(f"Agent {agent.name} may have only one of agents, pipeline and peers.")
-    members = _listed(peers.agents if peers else agent.pipeline or agent.agents)
+    members = listed(peers.agents if peers else agent.pipeline or agent.agents)
     team: dict[str, Agent[Any]] = {}
     for member in members:
         if not isinstance(member, type(agent)):
@@ -182,7 +182,7 @@ def _team(agent: "Agent[Any]") -> tuple[tuple["Agent[Any]", ...], Flow | None]:
     return tuple(team.values()), Flow(names, True, peers.rounds, peers.accept)
 
 
-def _listed(value: Any) -> tuple[Any, ...]:
+def listed(value: Any) -> tuple[Any, ...]:
     """One item may stand for a list of one."""
     if value is None:
         return ()

@@ -1,0 +1,105 @@
+"""Build an `Agent` from a file and the options that override it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from treadle.core.errors import ConfigError
+from treadle.core.rules import Permissions
+from treadle.core.secrets import SECRET_NAME
+from treadle.core.setup import Limits, Origin
+from treadle.core.text import suggest
+from treadle.runtime import parts
+from treadle.runtime.agent import Agent
+from treadle.runtime.agent_file import document, tiny_agents
+from treadle.runtime.agent_file.document import Document
+from treadle.runtime.agent_file.keys import KEYS, Place
+
+
+def load(origin: Origin, *, lenient: bool = False) -> Agent[Any]:
+    """`lenient` leaves a variable that is not set as it is written, for an agent that will not really run."""
+    agent = _Loader(lenient).agent(Path(origin.file) if origin.file else None, origin.options)
+    object.__setattr__(agent, "origin", origin)
+    return agent
+
+
+class _Loader:
+    def __init__(self, lenient: bool) -> None:
+        self.lenient = lenient
+        self.loading: list[Path] = []
+        self.loaded: dict[Path, Agent[Any]] = {}  # a file that is named twice is one agent
+
+    def member(self, path: Path) -> Agent[Any]:
+        real = path.resolve()
+        if real in self.loading:
+            chain = " → ".join(each.name for each in (*self.loading, real))
+            raise ConfigError(f"An agent cannot contain itself: {chain}.")
+        if len(self.loading) > document.DEEPEST:
+            raise ConfigError(f"Agent files may be nested at most {document.DEEPEST} deep.")
+        if real not in self.loaded:
+            self.loaded[real] = self.agent(path, {})
+        return self.loaded[real]
+
+    def agent(self, path: Path | None, options: dict[str, Any]) -> Agent[Any]:
+        if path is None:
+            return Agent(**self.overridden({}, options))
+        source = _read(path)
+        self.loading.append(source.path.resolve())
+        fields = self.overridden(self.fields(source, skip=options.keys() - {"limits"}), options)
+        self.loading.pop()
+        try:
+            return Agent(**fields)
+        except ConfigError as error:
+            about = (key for key in source.values if re.search(rf"\b{re.escape(key)}\b", str(error)))
+            raise source.error(tuple(about)[:1], error) from None
+
+    def fields(self, source: Document, skip: set[str]) -> dict[str, Any]:
+        place = Place(source.path.parent, self.member)
+        stem = re.sub(r"[^\w .-]+", "-", source.path.stem).strip(" .-")[:64]
+        fields: dict[str, Any] = {"name": stem or "agent", "instructions": source.body}
+        secrets = []
+        for key, value in source.values.items():
+            try:
+                if key not in KEYS:
+                    raise ConfigError(_unknown(key))
+                if value is None or key in skip:
+                    continue
+                if not (key == "mcp" and isinstance(value, dict)):  # servers fill in theirs as they start
+                    value = document.expand(value, lenient=self.lenient)
+                    named = document.leaves(value, key) if key in ("triggers", "deliver", "notify") else ()
+                    secrets += [str(each) for name, each in named if SECRET_NAME.search(name)]
+                if value != "":
+                    fields[key] = KEYS[key](value, place)
+            except ConfigError as error:
+                raise source.error((key,), error) from None
+        return fields | {"secrets": [*fields.get("secrets", ()), *secrets]}
+
+    def overridden(self, fields: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+        """`allow` adds to the file's rules and `limits` to its limits. The others take the file's place."""
+        place = Place(Path(), self.member)
+        for key, value in options.items():
+            if key == "allow":
+                rules = fields.get("permissions", Permissions())
+                fields["permissions"] = parts.permissions(replace(rules, allow=(*rules.allow, *value)))
+            elif key == "limits":
+                fields["limits"] = parts.limits(asdict(fields.get("limits", Limits())) | value)
+            else:
+                fields[key] = KEYS[key](value, place)
+        return fields
+
+
+def _read(path: Path) -> Document:
+    if path.is_dir():
+        path = next((path / name for name in ("agent.md", "agent.json") if (path / name).exists()), path)
+    return tiny_agents.read(path) if path.suffix.lower() == ".json" else document.read(path)
+
+
+def _unknown(key: str) -> str:
+    if key == "instructions":
+        return "'instructions' is not a key. They are the text below the front matter."
+    for outer, inner in (("permissions", Permissions), ("limits", Limits)):
+        if (name := key.removeprefix("max_")) in inner.__struct_fields__:
+            return f"Unknown key '{key}'. Did you mean {outer}: {{{name}: …}}?"
+    return f"Unknown key '{key}'.{suggest(key, KEYS) or ' The keys are ' + ', '.join(KEYS) + '.'}"

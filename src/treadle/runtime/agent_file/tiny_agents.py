@@ -1,0 +1,30 @@
+"""A tiny-agents folder (`agent.json`, and a prompt beside it), read as an agent file."""
+
+from pathlib import Path
+
+from treadle.core.errors import ConfigError
+from treadle.runtime.agent_file.document import Document, read_text
+from treadle.tools.mcp import jsonc
+
+
+def read(path: Path) -> Document:
+    config = jsonc.parse(jsonc.plain(read_text(path, "the agent file")), path)
+    if not isinstance(config, dict) or not isinstance(model := config.get("model"), str):
+        raise ConfigError(f'{path}: a tiny-agents config needs a "model". For MCP servers alone, use --mcp.')
+    values = {
+        "name": path.parent.name.strip(".") or "agent",
+        "mcp": path.name if config.get("servers") else None,
+    }
+    provider = config.get("provider")
+    if config.get("endpointUrl"):
+        values |= {"model": f"openai-chat:{model}", "base_url": _with_version(str(config["endpointUrl"]))}
+    else:
+        values["model"] = f"huggingface:{model}" + (f":{provider}" if provider not in (None, "auto") else "")
+    prompts = [path.with_name(name) for name in ("PROMPT.md", "AGENTS.md") if path.with_name(name).exists()]
+    return Document(path, read_text(prompts[0], "the prompt").strip() if prompts else "", values)
+
+
+def _with_version(url: str) -> str:
+    """Its client takes the server's address with or without the rest of the path."""
+    url = url.rstrip("/").removesuffix("/chat/completions")
+    return url if url.endswith("/v1") else f"{url}/v1"
