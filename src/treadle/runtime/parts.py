@@ -72,7 +72,7 @@ def parts_of(agent: "Agent[Any]") -> Parts:
         models=listed(agent.model),
         functions=tuple(source for source in sources if isinstance(source, Tool)),
         toolsets=tuple(source for source in sources if not isinstance(source, Tool)),
-        rules=record(Permissions, agent.permissions, "permissions"),
+        rules=permissions(agent.permissions),
         shape=None if output in (None, str) else shape_of(output),
         team=team,
         flow=flow,
@@ -84,6 +84,7 @@ def record(kind: type[R], value: object, key: str) -> R:
     given = msgspec.structs.asdict(value) if isinstance(value, kind) else value
     if not isinstance(given, Mapping):
         raise ConfigError(f"{key} takes a mapping of {', '.join(kind.__struct_fields__)}, not {value!r}.")
+    given = _lowered(given)
     for name in given:
         if name not in kind.__struct_fields__:
             raise ConfigError(f"{key} has no key '{name}'.{suggest(str(name), kind.__struct_fields__)}")
@@ -93,17 +94,27 @@ def record(kind: type[R], value: object, key: str) -> R:
         raise ConfigError(f"{key}: {str(error).replace('`$.', '`')}") from None
 
 
+def _lowered(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key).lower().replace("-", "_"): value for key, value in mapping.items()}
+
+
+def permissions(value: object) -> Permissions:
+    if isinstance(value, Mapping):
+        value = {verdict: listed(rules) for verdict, rules in value.items()}
+    return record(Permissions, value, "permissions")
+
+
 def limits(value: object) -> Limits:
     given = msgspec.structs.asdict(value) if isinstance(value, Limits) else value
     if isinstance(given, Mapping):
         given = {
             key: seconds(each) if key in DURATIONS and each is not None else each
-            for key, each in given.items()
+            for key, each in _lowered(given).items()
         }
     checked = record(Limits, given, "limits")
     for name, amount in msgspec.structs.asdict(checked).items():
         if amount is not None and not 0 < amount < math.inf:
-            raise ConfigError(f"limits: {name} must be above zero, not {amount}.")
+            raise ConfigError(f"limits: '{name}' must be above zero, not {amount}.")
     return checked
 
 
