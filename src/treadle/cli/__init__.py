@@ -1,0 +1,79 @@
+"""The command line. A command's module is imported only when that command is used."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any, cast
+
+import click
+
+from treadle.cli import output
+from treadle.core.errors import ConfigError, NotFound, TreadleError
+
+# Each command's "module:function" in this package, and its line in `treadle --help`.
+COMMANDS = {
+    "run": ("run:run", "Give an agent a task, and print its answer."),
+}
+
+INTERRUPTED = 130
+BROKEN_PIPE = 141
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module, _, function = COMMANDS[cmd_name][0].partition(":")
+        return cast(click.Command, getattr(import_module(f"{__name__}.{module}"), function))
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        for word in args:
+            if word != word.encode(errors="replace").decode():
+                raise ConfigError(f"The argument {word[:60]!r} is not UTF-8 text. Convert it to UTF-8.")
+        if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            from treadle.core.text import suggest
+
+            hint = suggest(args[0], COMMANDS) or " To start a run, write: treadle run PROMPT"
+            ctx.fail(f"There is no command {args[0]!r}.{hint}")
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _explained():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """What a user can run into is a message and an exit code, never a traceback."""
+    try:
+        yield
+    except TreadleError as error:
+        output.error(str(error))
+        sys.exit(2 if isinstance(error, ConfigError | NotFound) else 1)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes it once more as it exits
+        sys.exit(BROKEN_PIPE)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        output.error(f"{where}{error.strerror or error}.")
+        sys.exit(1)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="treadle", prog_name="treadle")
+def main() -> None:
+    """An agent runtime that is safe to leave unattended.
+
+    New here? `treadle init` writes a small agent and says how to run it.
+    """

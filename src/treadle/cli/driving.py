@@ -1,0 +1,46 @@
+"""Drive a run from a command: show its progress, ask whoever is at the terminal, and say how it stands."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
+
+from treadle.cli import keyboard, output
+from treadle.cli.progress import Quiet
+from treadle.core.events import Stopped
+from treadle.core.outcomes import Decision, Request
+from treadle.core.summary import Summary
+from treadle.runtime.host import Update
+from treadle.runtime.launch import DriveOptions, Location, store_at
+
+Work = Callable[[DriveOptions], Awaitable[object]]
+
+
+async def drive(work: Work, store: Location, display: Quiet, run: str | None = None) -> Summary:
+    """How the run stands after `work`, also when a signal cancelled it. A new run has no id yet."""
+    stopped: Stopped | None = None
+
+    def watch(update: Update) -> None:
+        nonlocal run, stopped
+        if not update.depth:
+            run = update.run
+            stopped = update.event if isinstance(update.event, Stopped) else stopped
+        display(update)
+
+    async def ask(request: Request) -> Decision | None:
+        from treadle.cli import asking
+
+        with display.paused():
+            return await asking.ask(request)
+
+    output.reserve()
+    try:
+        with display.showing():
+            await work({"store": store, "watch": watch, "ask": ask if keyboard.attended() else None})
+    except asyncio.CancelledError:
+        if stopped is None:
+            raise
+    assert run is not None
+    summary = await store_at(store).summary(run)
+    # Another driver may have taken the run on already.
+    return summary if stopped is None else replace(summary, outcome=stopped.outcome)

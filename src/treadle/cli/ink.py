@@ -1,0 +1,76 @@
+"""Lines of styled text. All that is drawn passes through `safe`, so no text can steer a terminal."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+from unicodedata import combining, east_asian_width
+
+Style = Literal["", "bold", "dim", "red", "green", "yellow", "cyan"]
+
+
+class Span(NamedTuple):
+    text: str
+    style: Style = ""
+
+
+Line = Sequence[Span | str]
+
+_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+
+# Controls but the tab, marks that reorder or hide text, and halves of surrogate pairs.
+UNSAFE = re.compile(
+    "[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ufeff\ufff9-\ufffb"
+    "\ud800-\udfff\U000e0000-\U000e007f]"
+)
+
+
+def safe(text: str) -> str:
+    """One line, in which whatever a terminal would obey or hide is spelt out."""
+    return UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def safe_lines(text: str) -> str:
+    return "\n".join(map(safe, text.replace("\r\n", "\n").split("\n")))
+
+
+def spans(line: Line) -> list[Span]:
+    return [Span(safe(each)) if isinstance(each, str) else Span(safe(each.text), each.style) for each in line]
+
+
+def render(line: Line, colour: bool) -> str:
+    return "".join(
+        f"\x1b[{_CODES[style]}m{text}\x1b[0m" if colour and style and text else text
+        for text, style in spans(line)
+    )
+
+
+def dim(text: str) -> Span:
+    return Span(text, "dim")
+
+
+def block(text: str, style: Style = "", lead: Line = ()) -> list[Line]:
+    """Text of several lines. Each starts with `lead`, so that none can pass for a line of ours."""
+    lines = text.replace("\r\n", "\n").strip("\n").split("\n") if text.strip() else []
+    return [[*lead, Span(line, style)] for line in lines]
+
+
+def width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(0 if combining(each) else 2 if east_asian_width(each) in "WF" else 1 for each in text)
+
+
+def table(heads: Sequence[str], rows: Iterable[Line]) -> list[Line]:
+    """A column whose head starts with '>' is set to the right."""
+    cells = [[dim(head.lstrip(">")) for head in heads], *map(spans, rows)]
+    widths = [max(width(cell.text) for cell in column) for column in zip(*cells, strict=True)]
+    lines: list[Line] = []
+    for row in cells:
+        line: list[Span | str] = []
+        for head, most, cell in zip(heads, widths, row, strict=True):
+            gap = " " * (most - width(cell.text))
+            line += [gap, cell, "  "] if head.startswith(">") else [cell, gap, "  "]
+        while line and not (line[-1].strip() if isinstance(line[-1], str) else line[-1].text):
+            line.pop()
+        lines.append(line)
+    return lines

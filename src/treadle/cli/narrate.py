@@ -1,0 +1,126 @@
+"""A run's events as lines: briefly while it runs, and at length in a transcript."""
+
+from treadle.cli import words
+from treadle.cli.ink import Line, Span, Style, block, dim
+from treadle.core import events as e
+from treadle.core.messages import Call, Reply, Thought
+from treadle.core.text import shorten
+
+GUTTER = (dim("  │ "),)
+BRIEF = 160  # characters of a call or a result
+
+_STOPS = {
+    "truncated": "The reply was cut off at the output limit.",
+    "paused": "The provider paused the reply.",
+    "context_full": "The context window is full.",
+    "refused": "The model refused.",
+    "unknown": "The model stopped for an unknown reason.",
+}
+
+
+class Narrator:
+    """One for each run. It must be given every event, since a result does not name its tool."""
+
+    def __init__(self, *, whole: bool = False) -> None:
+        self.turn = 0
+        self.calls: dict[str, Call] = {}  # those without a result
+        self.running: dict[str, float] = {}  # and since when
+        self._whole, self._now = whole, 0.0
+
+    def tell(self, event: e.Event) -> list[Line]:
+        before, self._now = self._now, event.at
+        match event:
+            case e.Replied(reply):
+                self.turn += 1
+                self.calls = {call.id: call for call in reply.calls}
+                took = words.dotted(words.tokens(reply.usage), words.span_of(event.at - before))
+                return [[Span(f"turn {self.turn}", "bold"), dim(f" · {took}")]]
+            case e.Delegated(call):
+                self.calls = {call.id: call}
+            case e.CallStarted(call):
+                self.running[call] = event.at
+            case e.CallFinished():
+                return self._result(event)
+            case e.CallParked(call):
+                self.running.pop(call, None)
+            case e.Resumed() | e.Stopped():
+                self.running.clear()
+        return self._aside(event)
+
+    def text(self, reply: Reply) -> list[Line]:
+        thoughts = [part.text for part in reply.parts if isinstance(part, Thought) and self._whole]
+        return [*block("\n".join(thoughts), "dim", GUTTER), *block(reply.text, lead=GUTTER)]
+
+    def actions(self, reply: Reply) -> list[Line]:
+        if reply.stop in _STOPS:
+            word = f" ({reply.raw_stop})" if reply.stop == "unknown" and reply.raw_stop else ""
+            return _note(f"{_STOPS[reply.stop]}{word}", "yellow")
+        return [
+            [Span("  → ", "cyan"), Span(call.tool, "cyan"), f"({self._fit(words.arguments(call))})"]
+            for call in reply.calls
+        ]
+
+    def _result(self, event: e.CallFinished) -> list[Line]:
+        call, began = self.calls.pop(event.call, None), self.running.pop(event.call, event.at)
+        style: Style = "green" if event.status == "ok" else "red" if event.status == "error" else "yellow"
+        status = "" if event.status == "ok" else f" {event.status}"
+        head = [Span("  ← ", style), Span(f"{call.tool if call else event.call}{status}: ", style)]
+        text = words.content(event.content)
+        took = words.span_of(event.at - began) if event.at - began >= 0.1 else ""
+        if self._whole and "\n" in text.strip("\n"):
+            return [[*head, dim(took)], *block(text, lead=[dim("    │ ")])]
+        size = words.count(len(text), "character") if len(text) > BRIEF and not self._whole else ""
+        notes = words.dotted(size, took)
+        return [[*head, self._fit(text.strip("\n")), dim(f" · {notes}" if notes else "")]]
+
+    def _aside(self, event: e.Event) -> list[Line]:
+        match event:
+            case e.Noted("warning", text):
+                return _note(f"warning: {text}", "yellow")
+            case e.Noticed(_, text):
+                return _note(f"told the model: {self._fit(text)}")
+            case e.ModelFailed("overflow", message):
+                return _note(message, "yellow")
+            case e.Cleared():
+                return _note("Cleared old results from the context, to make room.")
+            case e.Compacted(upto, summary):
+                return _note(f"Summarised {words.count(upto, 'message')}: {self._fit(summary)}")
+            case e.Checked(failure) if failure is not None:
+                return _note(self._fit(failure), "yellow")
+            case e.Decided(request, None):
+                return _note(f"Request {request} expired.", "yellow")
+        return self._detail(event) if self._whole else []
+
+    def _detail(self, event: e.Event) -> list[Line]:
+        """What someone who watches the run knows already, or reads in its outcome."""
+        match event:
+            case e.Said(content):
+                return block(words.content(content), "bold", [Span("> ", "cyan")])
+            case e.Gated(call, verdict, by) if verdict != "allow" and call in self.calls:
+                return _note(f"{self.calls[call].tool}: {verdict}, by {by}")
+            case e.Requested(request):
+                return _note(f"{request.kind} {request.id}: {shorten(request.text, BRIEF)}", "yellow")
+            case e.Decided(request, decision) if decision is not None:
+                how = (
+                    f"{decision.verb}{' always' * decision.always}{f' to {decision.to}' * bool(decision.to)}"
+                )
+                why = f": {decision.text}" if decision.text else ""
+                return _note(f"{how} {request}, by {decision.by or 'a person'}{why}", "yellow")
+            case e.ModelFailed(_, message):
+                return _note(message, "red")
+            case e.SummedUp(text):
+                return block(text, lead=GUTTER)
+            case e.Noted(topic, text):
+                return _note(f"{topic}: {text}")
+            case e.CancelRequested(by):
+                return _note(f"Cancelled by {by}." if by else "Cancelled.")
+            case e.Resumed():
+                return [[dim(f"resumed {words.moment(event.at)}")]]
+        return []
+
+    def _fit(self, text: str) -> str:
+        return text if self._whole else shorten(text, BRIEF)
+
+
+def _note(text: str, style: Style = "dim") -> list[Line]:
+    return block(text, style, [Span("  ! " if style != "dim" else "  · ", style)])

@@ -1,0 +1,130 @@
+"""Options that several commands take."""
+
+import functools
+import os
+import shlex
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from treadle.core.errors import ConfigError
+from treadle.core.setup import Origin
+from treadle.core.text import seconds
+
+if TYPE_CHECKING:
+    from treadle.runtime.agent import Agent
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+COUNT = click.IntRange(min=1)
+
+
+def duration(value: str) -> float:
+    try:
+        return seconds(value)
+    except ConfigError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _location(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+    """A path is made absolute now, since a command may move to its run's workspace."""
+    place = value or os.environ.get("TREADLE_STORE")
+    return _absolute(place) if place and place != ":memory:" and "://" not in place else place
+
+
+store_option = click.option(
+    "--store",
+    metavar="PATH|URL",
+    callback=_location,
+    help="A SQLite file, a postgresql:// URL or :memory:. By default TREADLE_STORE, or your own store.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
+attach_option = click.option(
+    "--attach", multiple=True, metavar="FILE", help="An image, a PDF or a text file to send. May be repeated."
+)
+
+_LIMITS = ("turns", "tokens", "cost", "time")
+_AGENT_OPTIONS = [
+    click.option("-a", "--agent", "file", metavar="AGENT.md", help="The agent file."),
+    click.option("-m", "--model", multiple=True, metavar="NAME", help="The model. Repeat it for fallbacks."),
+    click.option("--base-url", metavar="URL", help="The address of the model's server."),
+    click.option("--context-window", type=COUNT, metavar="N", help="The model's window, in tokens."),
+    click.option("--tools", multiple=True, metavar="LIST", help="Built-in tools or .py files: files,./my.py"),
+    click.option("--mcp", metavar="FILE", help="A config file of MCP servers."),
+    click.option("--skills", multiple=True, metavar="FOLDER", help="A folder of skills. May be repeated."),
+    click.option("--allow", multiple=True, metavar="RULE", help="Allow these calls: 'shell(git *)'."),
+    click.option("--max-turns", type=COUNT, metavar="N", help="Limit the turns."),
+    click.option("--max-tokens", type=COUNT, metavar="N", help="Limit the tokens, in and out."),
+    click.option("--max-cost", type=float, metavar="DOLLARS", help="Limit the cost."),
+    click.option("--max-time", type=duration, metavar="DURATION", help="Limit the time: 90s, 10m."),
+]
+
+
+def agent_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds -a and the options that override it. The command gets them as `given`, an `Origin`."""
+
+    @functools.wraps(command)
+    def gathered(*args: Any, file: str | None, **rest: Any) -> Any:
+        models, mcp = list(rest.pop("model")), rest.pop("mcp")
+        limits = {name: most for name in _LIMITS if (most := rest.pop(f"max_{name}")) is not None}
+        options = {
+            "model": models[0] if len(models) == 1 else models,
+            "base_url": rest.pop("base_url"),
+            "context_window": rest.pop("context_window"),
+            "tools": [tool for entry in rest.pop("tools") for tool in _tools(entry)],
+            "mcp": mcp and _absolute(mcp),
+            "skills": [_absolute(folder) for folder in rest.pop("skills")],
+            "allow": list(rest.pop("allow")),
+            "limits": limits,
+        }
+        stated = {key: value for key, value in options.items() if value}
+        return command(*args, given=Origin(None if file is None else _absolute(file), stated), **rest)
+
+    decorated: Callable[..., Any] = gathered
+    for option in reversed(_AGENT_OPTIONS):
+        decorated = option(decorated)
+    return decorated
+
+
+def merged(recorded: Origin | None, given: Origin) -> Origin | None:
+    """Today's options over those that a run recorded. None if neither says which agent it is."""
+    if recorded is None:
+        return given if given.file else None
+    old, new = recorded.options, given.options
+    both = {
+        "limits": old.get("limits", {}) | new.get("limits", {}),
+        "allow": list(dict.fromkeys([*old.get("allow", ()), *new.get("allow", ())])),
+    }
+    return Origin(given.file or recorded.file, old | new | {key: each for key, each in both.items() if each})
+
+
+def load(origin: Origin) -> "Agent[Any]":
+    """Loading runs the user's tool files, and what they print must not reach standard output."""
+    from treadle.cli import output
+    from treadle.runtime import agent_file
+
+    output.reserve()
+    return agent_file.load(origin)
+
+
+def command_line(*words: str) -> str:
+    """A command to show, which reaches the same store as this one."""
+    context = click.get_current_context()
+    line = " ".join(["treadle", *words])
+    store = context.params.get("store")
+    if store and context.get_parameter_source("store") is click.core.ParameterSource.COMMANDLINE:
+        line += (
+            " --store URL" if "://" in store else f" --store {shlex.quote(store)}"
+        )  # it may hold a password
+    return line
+
+
+def _tools(entry: str) -> list[str]:
+    names = [entry] if os.path.isfile(entry) else [name.strip() for name in entry.split(",")]
+    return [_absolute(name) if name.lower().endswith(".py") else name for name in names if name]
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
