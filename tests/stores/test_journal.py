@@ -218,3 +218,21 @@ async def test_a_journal_that_cannot_be_read_whole_says_why(store, damage, messa
     await store.database.write(lambda connection: connection.run(damage))
     with pytest.raises(StoreError, match=message):
         await store.events("r")
+
+
+async def test_among_many_appends_at_once_a_fault_or_a_cancel_harms_only_its_own(store):
+    leases = await asyncio.gather(*(store.begin(*opening(f"r{n}")) for n in range(20)))
+    appends = [
+        asyncio.create_task(
+            store.append(lease, 9 if n == 5 else 1, [said(lease.run)], Summary(lease.run, "a"))
+        )
+        for n, lease in enumerate(leases)
+    ]
+    await asyncio.sleep(0)
+    appends[3].cancel()
+    await asyncio.wait(appends)
+    assert isinstance(appends[5].exception(), RunLost)
+    assert await store.events("r5", 1) == []
+    for n in set(range(20)) - {3, 5}:
+        assert appends[n].result() == []
+        assert await store.events(f"r{n}", 1) == [said(f"r{n}")]

@@ -85,7 +85,7 @@ async def test_an_outage_ends_in_an_error_and_a_release_takes_effect_afterwards(
 
 @asynccontextmanager
 async def lossy_proxy(port):
-    """Relays to the server. While `cuts` holds anything, the reply to a commit is lost with its connection."""
+    """Relays to the server. Each item in `cuts` loses one commit's reply, with its connection."""
     cuts = []
 
     async def relay(reader, writer, lossy):

@@ -19,6 +19,7 @@ from typing import TypeVar
 from treadle.core.errors import StoreError
 from treadle.stores.database import Work
 from treadle.stores.flusher import Flusher
+from treadle.stores.grouping import Groups
 from treadle.stores.locks import FileLeases, LocalLeases
 from treadle.stores.sqlite_file import Link, connect, explain, is_busy
 from treadle.stores.threads import Threads, on_fork
@@ -26,8 +27,9 @@ from treadle.stores.threads import Threads, on_fork
 T = TypeVar("T")
 
 PATIENCE = 30.0  # seconds to wait for another process's lock
-_CHECKPOINT_EVERY = 200  # writes
+_CHECKPOINT_EVERY = 250  # writes
 _READERS = 3
+_CROWD = 8  # live runs, from which it pays to wait for company
 _READ, _WRITE = "BEGIN", "BEGIN IMMEDIATE"
 _FAULTS = (sqlite3.Error, OSError, OverflowError, UnicodeError)
 _sync_data = getattr(os, "fdatasync", os.fsync)
@@ -52,6 +54,7 @@ class SQLite:
         self._readers = [_Slot() for _ in range(_READERS if path else 0)]
         self._opening = threading.Lock()
         self._threads = Threads(_READERS + 2)
+        self._groups = Groups(partial(self._inline, begin=_WRITE))
         self._flusher = Flusher(self._flush)
         self._writes = 0  # since the last checkpoint
         on_fork(before=self._hold_closed, after_in_parent=self._let_go, after_in_child=self._let_go)
@@ -97,7 +100,8 @@ class SQLite:
     async def _write(self, work: Work[T], quick: bool) -> T:
         pauses = None
         while quick and self._writer.link:
-            if done := self._inline(work, _WRITE):
+            crowded = len(self.leases.held) >= _CROWD
+            if done := await self._groups.join(work) if crowded else self._inline(work, _WRITE):
                 return done[0]
             if not self._is_open(self._writer):
                 break

@@ -40,6 +40,7 @@ def connect(path: Path | None) -> Link:
         found = _format(link, path)
         link.run("PRAGMA synchronous = NORMAL")
         link.run("PRAGMA wal_autocheckpoint = 0")  # a checkpoint syncs, so it must not run on the event loop
+        link.run("PRAGMA temp_store = MEMORY")
         link.run("PRAGMA journal_size_limit = 8000000")
         if found == 0:
             link.run("PRAGMA auto_vacuum = INCREMENTAL")
