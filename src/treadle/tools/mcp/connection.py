@@ -4,8 +4,9 @@ import asyncio
 import contextvars
 import logging
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any, Protocol
 
@@ -14,10 +15,10 @@ import mcp_types as types
 from mcp import Client
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from treadle.tools.mcp import callers, faults, remote
+from treadle.tools.mcp import callers, faults, quirks, remote
 from treadle.tools.mcp.asks import Asks
 from treadle.tools.mcp.config import Server, Transport
-from treadle.tools.mcp.listing import Listing, listing_of, mend_tools
+from treadle.tools.mcp.listing import Listing, listing_of
 from treadle.tools.mcp.stdio import Child, log
 from treadle.tools.mcp.streams import Outgoing, Streams
 
@@ -125,6 +126,9 @@ class Connection:
 
     async def _serve(self, way: Way) -> None:
         asks = self._owner.asks
+        middleware: list[Any] = [partial(quirks.mend_tools, self._owner.warn)]
+        if way[0] == "stdio":
+            middleware.append(quirks.cut_discovery_short)
         self.child = Child(self._owner.server, self._owner.scrub)
         async with (
             Client(
@@ -135,7 +139,7 @@ class Connection:
                 elicitation_callback=asks.elicit,
                 list_roots_callback=asks.roots,
                 message_handler=self._notified,
-                middleware=[self._mend],
+                middleware=middleware,
                 cache=None,
                 validate_tool_results=False,  # a mismatch must not hide that the tool ran
             ) as client,
@@ -189,12 +193,6 @@ class Connection:
             yield
         finally:
             self._set_deadline(anyio.current_time() + left)
-
-    async def _mend(self, message: Any, send: Callable[[Any], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
-        result = await send(message)
-        if message.method != "tools/list":
-            return result
-        return mend_tools(result, message.context.protocol_version, self._owner.warn)
 
     async def _notified(self, message: object) -> None:
         if isinstance(message, _CHANGES):

@@ -6,7 +6,6 @@ from typing import Any
 import mcp_types as types
 from mcp import Client
 from mcp.shared.exceptions import MCPError
-from mcp_types.methods import validate_server_result
 from msgspec import Struct
 from pydantic import ValidationError
 
@@ -67,34 +66,3 @@ async def _all(
         if faults.hung_up(error) or (needed and not absent):
             raise
     return items
-
-
-def mend_tools(page: dict[str, Any], version: str, warn: Callable[[str], None]) -> dict[str, Any]:
-    """The SDK refuses a whole page of tools over one, even for a schema that only leaves out its type."""
-    if not isinstance(page.get("tools"), list):
-        return page
-    kept = []
-    for tool in page["tools"]:
-        tool = tool if isinstance(tool, dict) else {}
-        if isinstance(schema := tool.get("inputSchema") or {}, dict):
-            schema = {key: value for key, value in schema.items() if value is not None or key == "const"}
-            tool = tool | {"inputSchema": schema | {"type": schema.get("type", "object")}}
-        fault = _fault(page | {"tools": [tool]}, version)
-        if fault and "outputSchema" in tool:
-            del tool["outputSchema"]
-            fault = _fault(page | {"tools": [tool]}, version)
-        if fault:
-            warn(f"offers the tool {tool.get('name')!r}, which is left out: {fault}.")
-        else:
-            kept.append(tool)
-    return page | {"tools": kept}
-
-
-def _fault(page: dict[str, Any], version: str) -> str:
-    try:
-        validate_server_result("tools/list", version, page)
-    except ValidationError as error:
-        for fault in error.errors():
-            if fault["loc"][:1] == ("tools",):
-                return f"{'.'.join(map(str, fault['loc'][2:]))}: {fault['msg']}"
-    return ""

@@ -35,7 +35,11 @@ class _Tokens(sdk.FileOAuthStore):
         return await super().get(key) if self._folder.exists() else None
 
 
-def auth_for(server: Server, patience: Callable[[], AbstractContextManager[None]]) -> httpx2.Auth | None:
+def auth_for(
+    server: Server,
+    patience: Callable[[], AbstractContextManager[None]],
+    http: Callable[[], httpx2.AsyncClient],
+) -> httpx2.Auth | None:
     """Nothing where the config has credentials of its own. Otherwise it waits for the server to ask."""
     if urlsplit(server.url).username or "authorization" in map(str.lower, server.headers):
         return None
@@ -56,6 +60,7 @@ def auth_for(server: Server, patience: Callable[[], AbstractContextManager[None]
         authorization_handler=sign_in if attended() else None,
         client_metadata_url=server.oauth.get("client_metadata_url"),
         server_settings=settings,
+        http_client_factory=http,
     )
     return app.auth(server.url, user_id=_USER)
 

@@ -1,5 +1,6 @@
 """A server at a URL, over streamable HTTP or the SSE transport that came before it."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager
 
@@ -25,10 +26,14 @@ async def streams(
         if response.request.method == "POST" and "json" in response.request.headers.get("content-type", ""):
             posted(response.status_code)
 
+    # Slow to load, and a sign-in makes a client for each request.
+    trust = await asyncio.to_thread(httpx2.create_ssl_context)
+
     def client(*_: object, **__: object) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
             headers=server.headers,
-            auth=oauth.auth_for(server, patience),
+            verify=trust,
+            auth=oauth.auth_for(server, patience, lambda: httpx2.AsyncClient(verify=trust)),
             timeout=httpx2.Timeout(30, read=None),  # a call's deadline is the driver's business
             limits=httpx2.Limits(max_connections=None),
             event_hooks={"response": [note]},

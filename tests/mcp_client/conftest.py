@@ -1,0 +1,30 @@
+import urllib.request
+import webbrowser
+from contextlib import suppress
+
+import pytest
+
+from treadle.tools.mcp import oauth
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path_factory, monkeypatch):
+    """On macOS the data folder, where tokens go, follows HOME alone."""
+    monkeypatch.setattr(
+        "platformdirs.user_data_path", lambda name, home=tmp_path_factory.mktemp("data"): home / name
+    )
+
+
+@pytest.fixture
+def person(monkeypatch):
+    """Somebody at a terminal, whose browser agrees to every sign-in. Yields the pages that it opened."""
+    pages = []
+
+    def browse(url):
+        pages.append(url)
+        with suppress(OSError):
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=60).close()
+
+    monkeypatch.setattr(oauth, "attended", lambda: True)
+    monkeypatch.setattr(webbrowser, "open", browse)
+    return pages
