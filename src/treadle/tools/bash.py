@@ -46,7 +46,8 @@ def subjects_of(command: str) -> Subjects:
 
 
 def _read(script: str, found: _Found, depth: int) -> None:
-    source = script.encode("utf-8", "replace")
+    # The grammar loses the dash of `python - <<EOF`. To bash, an escaped one is the same.
+    source = re.sub(r"(?<= )-(?= +<<)", r"\\-", script).encode("utf-8", "replace")
     if depth > _MAX_DEPTH or len(source) > _MAX_BYTES:
         found.unclear = True
         return
@@ -85,7 +86,7 @@ def _parts(node: Node, parent: Node) -> Iterator[str]:
     match node.type:
         case "command":
             settings = [child for child in node.children if child.type == "variable_assignment"]
-            yield " ".join(map(_text, [*settings, *_words(node, parent)]))
+            yield " ".join(map(_text, [*settings, *_words(node, parent)])).replace(" \\-", " -")
         case "declaration_command" | "unset_command" | "test_command":
             yield _text(node)
         case "variable_assignment" if parent.type not in ("command", "declaration_command"):

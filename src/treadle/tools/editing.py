@@ -4,6 +4,7 @@ import os
 import re
 import stat
 from bisect import bisect_left
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,8 @@ from treadle.tools.results import clean
 _MAX_BYTES = 10_000_000
 _MAX_COMPARED = 3000  # lines; comparing them can take quadratic time
 _CONTEXT = 3
+
+_Edit = tuple[int, int, int, int]  # a range of old lines, and the range of new lines that replaces it
 
 
 @dataclass(frozen=True)
@@ -132,20 +135,40 @@ def _split(text: str) -> list[str]:
     return re.findall(r"[^\n]*\n|[^\n]+", text)
 
 
-def _hunks(old: list[str], new: list[str]) -> list[str]:
-    from difflib import unified_diff
+def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
+    groups: list[list[_Edit]] = []
+    for edit in _edits(old, new):
+        if groups and edit[0] - groups[-1][-1][1] <= 2 * _CONTEXT:
+            groups[-1].append(edit)
+        else:
+            groups.append([edit])
+    for group in groups:
+        (first, _, new_first, _), (_, last, _, new_last) = group[0], group[-1]
+        lead, trail = min(_CONTEXT, first), min(_CONTEXT, len(old) - last)
+        at = first - lead
+        yield f"@@ -{_span(at, last + trail)} +{_span(new_first - lead, new_last + trail)} @@\n"
+        for start, end, new_start, new_end in group:
+            for sign, lines in ((" ", old[at:start]), ("-", old[start:end]), ("+", new[new_start:new_end])):
+                yield from (sign + line for line in lines)
+            at = end
+        yield from (f" {line}" for line in old[at : at + trail])
 
-    start = max(_shared(old, new) - _CONTEXT, 0)
-    end = max(_shared(old[start:][::-1], new[start:][::-1]) - _CONTEXT, 0)
-    old, new = old[start : len(old) - end], new[start : len(new) - end]
+
+def _edits(old: list[str], new: list[str]) -> list[_Edit]:
+    """Only what lies between the shared ends is compared, so a small edit of a large file is quick."""
+    from difflib import SequenceMatcher
+
+    head = _shared(old, new)
+    tail = _shared(old[head:][::-1], new[head:][::-1])
+    old, new = old[head : len(old) - tail], new[head : len(new) - tail]
     if min(len(old), len(new)) > _MAX_COMPARED:
-        lines = [f"@@ -1,{len(old)} +1,{len(new)} @@\n", *(f"-{x}" for x in old), *(f"+{x}" for x in new)]
-    else:
-        lines = list(unified_diff(old, new, n=_CONTEXT))[2:]
-    return [
-        re.sub(r"(?<=[-+])\d+", lambda number: str(int(number[0]) + start), line) if line[0] == "@" else line
-        for line in lines
-    ]
+        return [(head, head + len(old), head, head + len(new))]
+    found = SequenceMatcher(None, old, new).get_opcodes()
+    return [(head + a, head + b, head + c, head + d) for kind, a, b, c, d in found if kind != "equal"]
+
+
+def _span(start: int, end: int) -> str:
+    return f"{start + (end > start)},{end - start}"
 
 
 def _shared(a: list[str], b: list[str]) -> int:

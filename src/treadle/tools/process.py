@@ -6,9 +6,9 @@ import re
 import shutil
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from typing import cast
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from typing import IO, cast
 
 from treadle.tools.results import clean
 
@@ -38,33 +38,33 @@ async def run_command(
     command started is killed when it exits, times out or is cancelled.
     """
     argv = shell_argv(command) if isinstance(command, str) else command
-    try:
-        transport, capture = await asyncio.get_running_loop().subprocess_exec(
-            lambda: _Capture(limit),
-            *argv,
-            cwd=cwd,
-            env=_environment() | dict(env or {}),
-            stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,  # its own process group, with no terminal to prompt on
-        )
-    except (OSError, ValueError) as error:
-        return NOT_STARTED, f"The command could not start: {error}"
-    try:
-        with _watched(transport.get_pid()):
-            if stdin is not None:
-                pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
-                pipe.write(stdin)
-                pipe.close()
-            in_time, _ = await asyncio.wait([capture.exited], timeout=timeout)
-    finally:
+    with closing(_Group()) as group:
         try:
-            # A daemon that left the group may hold the pipe open for ever.
-            await asyncio.wait([capture.exited, capture.drained], timeout=1)
-        finally:
-            transport.close()
+            transport, capture = await asyncio.get_running_loop().subprocess_exec(
+                lambda: _Capture(limit),
+                *group.prefix,
+                *argv,
+                cwd=cwd,
+                env=_environment() | dict(env or {}),
+                stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
+                stderr=group.stderr,
+                start_new_session=True,  # its own process group, with no terminal to prompt on
+            )
+        except (OSError, ValueError) as error:
+            return NOT_STARTED, f"The command could not start: {error}"
+        with closing(transport):
+            try:
+                if stdin is not None:
+                    pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
+                    pipe.write(stdin)
+                    pipe.close()
+                in_time, _ = await asyncio.wait([capture.exited], timeout=timeout)
+            finally:
+                group.kill(transport.get_pid())
+                # A daemon that left the group may hold the pipe open for ever.
+                await asyncio.wait([capture.exited, capture.drained], timeout=1)
     if not in_time:
-        return TIMED_OUT, f"{capture.text()}\n[Killed after {timeout:g} s.]".lstrip("\n")
+        return TIMED_OUT, f"{capture.text().rstrip()}\n[Killed after {timeout:g} s.]".lstrip("\n")
     code = transport.get_returncode() or 0
     return code if code >= 0 else 128 - code, capture.text()
 
@@ -84,33 +84,44 @@ def _environment() -> dict[str, str]:
     }
 
 
-@contextmanager
-def _watched(group: int) -> Iterator[None]:
-    """Kill a process group on the way out, even if the way out is our own `kill -9`."""
-    if os.name != "posix":
-        try:
-            yield
-        finally:
-            subprocess.run(["taskkill", "/F", "/T", "/PID", str(group)], capture_output=True)
-        return
-    watcher = None
-    try:
-        # Its input ends only when this process does.
-        watcher = subprocess.Popen(
-            ["/bin/sh", "-c", 'read -r _; kill -s KILL -- "-$0"', str(group)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env={},
-            start_new_session=True,
-        )
-        yield
-    finally:
+class _Group:
+    """Ends a command's process group, even after our own `kill -9`.
+
+    Before the command starts, its id goes down a pipe to a watcher. That pipe closes when we die.
+    """
+
+    def __init__(self) -> None:
+        self.prefix: Sequence[str] = ()
+        self.stderr: IO[bytes] | int | None = subprocess.STDOUT
+        self._watcher = None
+        if os.name == "posix":
+            self._watcher = subprocess.Popen(
+                ["/bin/sh", "-c", 'read -r id && { read -r _; kill -s KILL -- "-$id"; }'],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={},
+                start_new_session=True,
+            )
+            self.prefix = ("/bin/sh", "-c", 'echo $$ >&2; exec "$@" 2>&1', "sh")
+            self.stderr = self._watcher.stdin
+
+    def kill(self, leader: int) -> None:
+        if self._watcher is None:
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(leader)], capture_output=True)
+            return
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(group, signal.SIGKILL)
-        if watcher:
-            with watcher:
-                watcher.kill()
+            os.killpg(leader, signal.SIGKILL)
+        self._watcher.kill()
+
+    def close(self) -> None:
+        """If a cancel came before we learnt the id, the watcher does the killing."""
+        if self._watcher is not None:
+            with self._watcher, suppress(subprocess.TimeoutExpired):
+                try:
+                    self._watcher.communicate(timeout=1)
+                finally:
+                    self._watcher.kill()
 
 
 class _Capture(asyncio.SubprocessProtocol):

@@ -19,7 +19,8 @@ from treadle.tools.results import media_type
 Count = Annotated[int, Meta(ge=1)]
 
 MAX_MEDIA = 5_000_000  # bytes; providers refuse larger images
-_MAX_TEXT = 100_000  # characters in one result
+_PAGE = 18_000  # characters; the loop shows a result of this size whole
+_MAX_LINE = 100_000
 _MAX_SKIP = 200_000_000  # characters before `offset`
 
 
@@ -64,17 +65,17 @@ def read(path: Path, name: str, offset: int, limit: int) -> str | Media:
 
 def _lines(text: io.TextIOWrapper, name: str, offset: int, limit: int) -> str:
     number, skipped, piece = 1, 0, "\n"
-    while number < offset and (following := text.readline(_MAX_TEXT)):
+    while number < offset and (following := text.readline(_MAX_LINE)):
         piece = following
         number += piece.endswith("\n")
         if (skipped := skipped + len(piece) + 50) > _MAX_SKIP:  # a line costs time even when it is short
             raise ToolError(f"Line {offset:,} is too far into {name} to read. Search the file instead.")
     lines: list[str] = []
-    room = _MAX_TEXT
-    while line := text.readline(_MAX_TEXT + 1):
-        if not lines and len(line) > room:
-            return f"{line[:room]}\n[Line {offset} is cut here. The next is offset={offset + 1}.]"
-        if len(lines) == limit or len(line) > room:
+    room = _PAGE
+    while line := text.readline(_MAX_LINE + 1):
+        if not lines and len(line) > _MAX_LINE:
+            return f"{line[:_MAX_LINE]}\n[Line {offset} is cut here. The next is offset={offset + 1}.]"
+        if len(lines) == limit or (lines and len(line) > room):
             after = offset + len(lines)
             return "".join([*lines, f"[Lines {offset} to {after - 1}. There is more: use offset={after}.]"])
         lines.append(line)

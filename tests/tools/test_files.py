@@ -1,0 +1,228 @@
+import os
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.toolbox import opened
+
+from treadle.core.errors import ConfigError, ToolError
+from treadle.core.messages import Media
+from treadle.tools import builtin
+from treadle.tools.editing import Change
+from treadle.tools.files import Files
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "work").mkdir()
+    return tmp_path / "work"
+
+
+@pytest.fixture
+async def files(root):
+    async with opened(Files(hide=[".env", "keys/"]), root, hidden=[root / "journal.db"]) as box:
+        yield box
+
+
+def put(root, contents):
+    for name, text in contents.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+async def test_reading_is_trusted_and_writing_is_not(files, root):
+    assert {name for name, tool in files.tools.items() if not tool.spec.trusted} == {
+        "write_file",
+        "edit_file",
+    }
+    assert {name for name, tool in files.tools.items() if not tool.spec.parallel} == {
+        "write_file",
+        "edit_file",
+    }
+    async with opened(builtin("files", {"read_only": True}), root) as box:
+        assert list(box.tools) == ["read_file", "list_files", "glob_files", "search_files"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("files", {"readonly": True}, "Did you mean 'read_only'"),
+        ("shell", {"sandbox": "maybe"}, "sandbox"),
+        ("shell", ["sandbox"], "must be a mapping"),
+        ("fetch", {"allow": ["http://wiki:80"]}, "no scheme or port"),
+        ("memory", {"a": 1}, "takes none"),
+    ],
+)
+def test_a_bad_option_is_a_config_error(name, options, message):
+    assert builtin("other") is None
+    with pytest.raises(ConfigError, match=message):
+        builtin(name, options)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+async def test_a_range_is_read_in_any_encoding(files, root, encoding):
+    (root / "a").write_bytes("one\r\ntwö\r\nthree\r\n".encode(encoding))
+    assert await files("read_file", path="a") == "one\ntwö\nthree\n"
+    assert (
+        await files("read_file", path="a", offset=2, limit=1)
+        == "twö\n[Lines 2 to 2. There is more: use offset=3.]"
+    )
+    assert await files("search_files", pattern="ö$") == "a:2: twö"
+    with pytest.raises(ToolError, match="only 3 lines"):
+        await files("read_file", path="a", offset=9)
+
+
+async def test_an_image_is_media(files, root):
+    (root / "a.png").write_bytes(png := b"\x89PNG\r\n\x1a\n\0")
+    assert (await files.tools["read_file"].call({"path": "a.png"}, None)).content == (
+        Media("image/png", png, "a.png"),
+    )
+
+
+async def test_pipes_and_huge_files_cannot_hang_a_call(files, root):
+    os.mkfifo(root / "pipe")
+    with (root / "huge").open("wb") as file:
+        file.truncate(50_000_000_000)
+    put(root, {"long": "x" * 1_000_000})
+    for tool, arguments in (
+        ("read_file", {}),
+        ("write_file", {"content": ""}),
+        ("edit_file", {"old": "a", "new": "b"}),
+    ):
+        with pytest.raises(ToolError, match="pipe, socket or device"):
+            await files(tool, path="pipe", **arguments)
+    with pytest.raises(ToolError, match="binary"):
+        await files("read_file", path="huge")
+    assert len(await files("read_file", path="long")) < 101_000
+    assert await files("search_files", pattern="y") == "No lines match."
+
+
+async def test_a_pathological_pattern_is_stopped(files, root, monkeypatch):
+    put(root, {"a" * 200: "a" * 60 + "!"})
+    with pytest.raises(ToolError, match="not a valid regular expression"):
+        await files("search_files", pattern="(")
+    assert await files("glob_files", pattern="**/" * 30 + "*a" * 30 + "b") == "No files match."
+    monkeypatch.setattr("treadle.tools.files.SEARCH_SECONDS", 0.3)
+    with pytest.raises(ToolError, match="Simplify the pattern"):
+        await files("search_files", pattern="(a+)+$")
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["../out/secret", "{out}/secret", "link", "dir/secret", "dir/new", "dangling", "loop/../link", "../work2/a", "a\0b",
+     "journal.db", "JOURNAL.DB", "to-journal", ".env", "sub/.env", "keys/a"],
+)  # fmt: skip
+async def test_nothing_outside_the_workspace_or_hidden_is_touched(files, root, tmp_path, path):
+    put(tmp_path, {"out/secret": "SECRET"})
+    put(root, dict.fromkeys(["journal.db", ".env", "sub/.env", "keys/a"], "SECRET"))
+    links = {
+        "link": "../out/secret",
+        "dir": "../out",
+        "dangling": "../out/new",
+        "loop": "loop",
+        "to-journal": "journal.db",
+    }
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    path = path.format(out=tmp_path / "out")
+    calls = {"read_file": {}, "write_file": {"content": "x"}, "edit_file": {"old": "S", "new": "x"}, "list_files": {},
+             "search_files": {"pattern": "."}, "glob_files": {"pattern": "*"}}  # fmt: skip
+    for tool, arguments in calls.items():
+        with pytest.raises(ToolError, match="outside the workspace|hidden from tools|not a path"):
+            await files(tool, path=path, **arguments)
+    assert os.listdir(tmp_path / "out") == ["secret"]
+    assert await files("glob_files", pattern="*") == "No files match."
+    assert not {"journal.db", ".env", "keys/"} & set((await files("list_files")).splitlines())
+
+
+@pytest.mark.parametrize("path", ["secret", "./a/../secret", "link", "{root}/secret"])
+async def test_rules_see_where_a_path_really_leads(files, root, path):
+    (root / "link").symlink_to("secret")
+    for tool in ("read_file", "write_file"):
+        assert files.tools[tool].subjects({"path": path.format(root=root)}).parts == ("secret",)
+    assert "link" in files.tools["read_file"].subjects({"path": "link"}).aliases
+
+
+async def test_finding_skips_what_git_ignores(files, root):
+    put(root, {".gitignore": "build/\n*.log\n", "src/.gitignore": "!keep.log\n"})
+    put(
+        root,
+        dict.fromkeys(
+            ["a.py", "src/b.py", "src/c.js", "src/keep.log", "src/x.log", "build/d.py", ".git/e.py"], "Hit"
+        ),
+    )
+    assert await files("glob_files", pattern="*.py") == "a.py\nsrc/b.py"
+    assert await files("glob_files", pattern="src/**/*.{js,log}") == "src/c.js\nsrc/keep.log"
+    assert await files("glob_files", pattern="*", path="build") == "build/d.py"
+    assert await files("search_files", pattern="hit", glob="*.js", ignore_case=True) == "src/c.js:1: Hit"
+    assert await files("list_files") == ".git/\n.gitignore\na.py\nbuild/\nsrc/"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (b"\xef\xbb\xbfa\r\nb\r\nc", b"\xef\xbb\xbfx\r\ny\r\nc"),
+        ("a\r\nb\r\nc".encode("utf-16"), "x\r\ny\r\nc".encode("utf-16")),
+        (b"1\r\n2\n3\na\r\nb\n4\r\n5\n", b"1\r\n2\n3\nx\ny\n4\r\n5\n"),
+        (b"caf\xe9\na\nb\n", b"caf\xe9\nx\ny\n"),
+    ],
+)
+async def test_an_edit_keeps_line_ends_encoding_and_mode(files, root, before, after):
+    (file := root / "run.sh").write_bytes(before)
+    file.chmod(0o750)
+    await files("edit_file", path="run.sh", old="a\nb", new="x\ny")
+    assert (file.read_bytes(), file.stat().st_mode & 0o777, os.listdir(root)) == (after, 0o750, ["run.sh"])
+
+
+async def test_an_edit_must_be_exact_and_unambiguous(files, root):
+    put(root, {"a": "\tif x:\nxx\n"})
+    for old, message in (
+        ("x", "occurs 3 times"),
+        ("  if x:", "other spacing"),
+        ("y", "is not in a"),
+        ("", "empty"),
+    ):
+        with pytest.raises(ToolError, match=message):
+            await files("edit_file", path="a", old=old, new="z")
+    await files("edit_file", path="a", old="x", new="z", replace_all=True)
+    assert (root / "a").read_text() == "\tif z:\nzz\n"
+
+
+async def test_a_write_makes_folders_and_a_failed_one_loses_nothing(files, root, monkeypatch):
+    assert await files("write_file", path="a/b/c", content="one\r\n") == "Created a/b/c."
+    assert await files("write_file", path="a/b/c", content="two\n") == "Replaced a/b/c."
+
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(ToolError, match="No space left"):
+        await files("write_file", path="a/b/c", content="three")
+    assert ((root / "a/b/c").read_bytes(), os.listdir(root / "a/b")) == (b"two\r\n", ["c"])
+    with pytest.raises(ToolError, match="belongs to git"):
+        await files("write_file", path=".git/hooks/pre-commit", content="")
+
+
+async def test_a_preview_is_a_diff_and_changes_nothing(files, root):
+    put(root, {"a": (text := "".join(f"{n}\n" for n in range(1, 100)))})
+    diff = files.tools["edit_file"].preview({"path": "a", "old": "50", "new": "L"})
+    assert diff == "--- a/a\n+++ b/a\n@@ -47,7 +47,7 @@\n 47\n 48\n 49\n-50\n+L\n 51\n 52\n 53\n"
+    assert (
+        files.tools["write_file"].preview({"path": "b", "content": "x\n"})
+        == "--- /dev/null\n+++ b/b\n@@ -0,0 +1,1 @@\n+x\n"
+    )
+    assert ((root / "a").read_text(), os.listdir(root)) == (text, ["a"])
+
+
+texts = st.lists(st.sampled_from(["a\n", "b\n", "c\n" * 8, "@@ -1\n", "d"]), min_size=1).map("".join)
+
+
+@settings(max_examples=60)
+@given(texts, texts)
+def test_git_can_apply_any_preview(tmp_path, before, after):
+    (tmp_path / "a").write_text(before)
+    if before != after:
+        diff = Change(tmp_path / "a", "a", before, after).diff()
+        subprocess.run(["git", "apply"], input=diff.encode(), cwd=tmp_path, check=True)
+    assert (tmp_path / "a").read_text() == after
