@@ -18,7 +18,7 @@ SHORTEST = 8  # anything shorter would also match ordinary text
 SECRET_NAME = re.compile(r"(?:^|_)(?:API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|PAT)$", re.I)
 
 # Fields that hold ids and closed words. Changing one would break the journal, and none can hold a secret.
-_STRUCTURAL = frozenset({
+STRUCTURAL = frozenset({
     "id", "run", "call", "request", "ancestors", "kind", "verb", "verdict", "status", "stop", "signal",
     "fault", "reason", "topic", "source", "provider", "media_type", "effort",
 })  # fmt: skip
@@ -74,7 +74,7 @@ class Scrubber:
         return value
 
     def _field(self, name: str, value: Any) -> Any:
-        return _valid(value) if name in _STRUCTURAL and isinstance(value, str) else self._clean(value)
+        return _valid(value) if name in STRUCTURAL and isinstance(value, str) else self._clean(value)
 
 
 def _valid(text: str) -> str:

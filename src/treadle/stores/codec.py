@@ -110,9 +110,16 @@ def load_events(connection: Connection, format: int, bodies: Sequence[bytes]) ->
         raise StoreError(
             f"This run has a newer format ({format}) than this Treadle reads ({FORMAT}). Upgrade Treadle."
         )
-    for old in range(format, FORMAT):
-        body = _encode([UPGRADES[old](event) for event in load(connection, body, list[dict[str, Any]])])
+    if format < FORMAT:
+        body = _encode([upgraded(event, format) for event in load(connection, body, list[dict[str, Any]])])
     return load(connection, body, list[Event])
+
+
+def upgraded(event: dict[str, Any], format: int) -> dict[str, Any]:
+    """An event of an older format, as plain JSON, in today's."""
+    for old in range(format, FORMAT):
+        event = UPGRADES[old](event)
+    return event
 
 
 def _decoder(kind: type[T]) -> Callable[[bytes | Raw], T]:
