@@ -160,9 +160,10 @@ async def test_rules_see_one_spelling_of_an_address(box):
 
 
 def test_addresses_are_classified():
-    private = """0.0.0.0 10.1.2.3 100.64.0.1 127.0.0.1 169.254.1.1 172.16.0.1 192.0.0.192 192.168.1.1 224.0.0.1
-        255.255.255.255 :: ::1 fe80::1%eth0 fc00::1 fec0::1 ff02::1 ::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::a00:1 2002:a00:1::"""
+    private = (
+        "0.0.0.0 10.1.2.3 100.64.0.1 127.0.0.1 169.254.1.1 172.16.0.1 192.0.0.192 192.168.1.1 224.0.0.1 "
+        "255.255.255.255 :: ::1 fe80::1%eth0 fc00::1 fec0::1 ff02::1 ::ffff:10.0.0.1 ::10.0.0.1 "
+        "64:ff9b::a00:1 2002:a00:1::"
+    )
     public = "1.2.3.4 172.32.0.1 2600::1 ::ffff:1.2.3.4 64:ff9b::102:304"
-    assert [
-        text for text in (private + " " + public).split() if is_public(address_of(text))
-    ] == public.split()
+    assert [text for text in f"{private} {public}".split() if is_public(address_of(text))] == public.split()

@@ -110,9 +110,24 @@ async def test_a_pathological_pattern_is_stopped(files, root, monkeypatch):
 
 @pytest.mark.parametrize(
     "path",
-    ["../out/secret", "{out}/secret", "link", "dir/secret", "dir/new", "dangling", "loop/../link", "../work2/a", "a\0b",
-     "journal.db", "JOURNAL.DB", "to-journal", ".env", "sub/.env", "keys/a"],
-)  # fmt: skip
+    [
+        "../out/secret",
+        "{out}/secret",
+        "link",
+        "dir/secret",
+        "dir/new",
+        "dangling",
+        "loop/../link",
+        "../work2/a",
+        "a\0b",
+        "journal.db",
+        "JOURNAL.DB",
+        "to-journal",
+        ".env",
+        "sub/.env",
+        "keys/a",
+    ],
+)
 async def test_nothing_outside_the_workspace_or_hidden_is_touched(files, root, tmp_path, path):
     put(tmp_path, {"out/secret": "SECRET"})
     put(root, dict.fromkeys(["journal.db", ".env", "sub/.env", "keys/a"], "SECRET"))
@@ -126,10 +141,16 @@ async def test_nothing_outside_the_workspace_or_hidden_is_touched(files, root, t
     for name, target in links.items():
         (root / name).symlink_to(target)
     path = path.format(out=tmp_path / "out")
-    calls = {"read_file": {}, "write_file": {"content": "x"}, "edit_file": {"old": "S", "new": "x"}, "list_files": {},
-             "search_files": {"pattern": "."}, "glob_files": {"pattern": "*"}}  # fmt: skip
+    calls = {
+        "read_file": {},
+        "write_file": {"content": "x"},
+        "edit_file": {"old": "S", "new": "x"},
+        "list_files": {},
+        "search_files": {"pattern": "."},
+        "glob_files": {"pattern": "*"},
+    }
     for tool, arguments in calls.items():
-        with pytest.raises(ToolError, match="outside the workspace|hidden from tools|not a path"):
+        with pytest.raises(ToolError, match=r"outside the workspace|hidden from tools|not a path"):
             await files(tool, path=path, **arguments)
     assert os.listdir(tmp_path / "out") == ["secret"]
     assert await files("glob_files", pattern="*") == "No files match."

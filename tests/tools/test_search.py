@@ -13,7 +13,18 @@ def make(name, description="", source="mcp:crm", **options):
     return Tool(ToolSpec(name, description, parameters, source=source, **options), call=None)
 
 
-NOUNS = ["issue", "invoice", "contact", "branch", "repository", "calendar_event", "comment", "label", "order", "user"]
+NOUNS = [
+    "issue",
+    "invoice",
+    "contact",
+    "branch",
+    "repository",
+    "calendar_event",
+    "comment",
+    "label",
+    "order",
+    "user",
+]
 MANY = [
     make(f"{server}__{verb}_{noun}", f"{verb.title()} a {noun} in {server}.", f"mcp:{server}")
     for server in ("github", "jira", "crm", "shop", "wiki")

@@ -3,25 +3,23 @@
 import os
 import shutil
 import subprocess
-from fnmatch import fnmatchcase
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from treadle.core.rules import matches
 from treadle.tools.bash import subjects_of
 
 
 def allowed(command, *patterns):
     subjects = subjects_of(command)
-    return not subjects.unclear and all(
-        any(fnmatchcase(part, p) for p in patterns) for part in subjects.parts
-    )
+    return not subjects.unclear and all(any(matches(p, part) for p in patterns) for part in subjects.parts)
 
 
 def denied(command, pattern):
     subjects = subjects_of(command)
-    return any(fnmatchcase(name, pattern) for name in subjects.parts + subjects.aliases)
+    return any(matches(pattern, name) for name in subjects.parts + subjects.aliases)
 
 
 @pytest.mark.parametrize(
@@ -71,33 +69,83 @@ def test_allowing_echo_allows_nothing_else(command):
 @pytest.mark.parametrize(
     "command",
     [
-        "ls; rm x", "echo $(rm x)", "/bin/rm x", "'rm' x", 'r""m x', "\\rm x", "r\\m x", "rm\tx", "RM x", "A=1 rm x",
-        "rm >/dev/null x", "> out rm x", "env -i A=1 rm x", "sudo -u me rm x", "ls | xargs -0 rm", "command rm x",
-        "nice -n 5 timeout 3 /bin/rm x", "time rm x", "! rm x", "find . -exec rm {} +", "bash -c 'ls; rm x'",
-        'sh -ec "rm x"', "sudo bash -c \"sh -c 'rm x'\"", "eval 'rm x'", "eval rm x", "trap 'rm x' EXIT",
-        "env -S 'rm x'", "f() { rm x; }", "cat <<E\n$(rm x)\nE", "case a in a) rm x;; esac",
+        "ls; rm x",
+        "echo $(rm x)",
+        "/bin/rm x",
+        "'rm' x",
+        'r""m x',
+        "\\rm x",
+        "r\\m x",
+        "rm\tx",
+        "RM x",
+        "A=1 rm x",
+        "rm >/dev/null x",
+        "> out rm x",
+        "env -i A=1 rm x",
+        "sudo -u me rm x",
+        "ls | xargs -0 rm",
+        "command rm x",
+        "nice -n 5 timeout 3 /bin/rm x",
+        "time rm x",
+        "! rm x",
+        "find . -exec rm {} +",
+        "bash -c 'ls; rm x'",
+        'sh -ec "rm x"',
+        "sudo bash -c \"sh -c 'rm x'\"",
+        "eval 'rm x'",
+        "eval rm x",
+        "trap 'rm x' EXIT",
+        "env -S 'rm x'",
+        "f() { rm x; }",
+        "cat <<E\n$(rm x)\nE",
+        "case a in a) rm x;; esac",
     ],
-)  # fmt: skip
+)
 def test_denying_rm_covers_its_other_spellings(command):
     assert denied(command, "rm *")
 
 
 @pytest.mark.parametrize(
     "command",
-    ["$R x", "$(echo rm) x", "/bin/r? x", "{rm,x}", "$'\\x72m' x", "r\\\nm x", "sudo $R x", 'bash -c "$S"', "eval $S",
-     "echo rm x | sh", "bash <<< 'rm x'", "source <(echo rm x)", "find . -exec $R {} +", "a " * 200_000],
+    [
+        "$R x",
+        "$(echo rm) x",
+        "/bin/r? x",
+        "{rm,x}",
+        "$'\\x72m' x",
+        "r\\\nm x",
+        "sudo $R x",
+        'bash -c "$S"',
+        "eval $S",
+        "echo rm x | sh",
+        "bash <<< 'rm x'",
+        "source <(echo rm x)",
+        "find . -exec $R {} +",
+        "a " * 200_000,
+    ],
     ids=lambda command: command[:30],
-)  # fmt: skip
+)
 def test_a_program_that_only_running_would_reveal_is_unclear(command):
     assert subjects_of(command).unclear
 
 
 @pytest.mark.parametrize(
     "command",
-    ["echo rm x", "git rm x", "grep 'rm x' a", "rmdir x", "bash run.sh rm", "timeout 5 pytest tests/*.py -k 'a or b'",
-     "find . -name '*.py' -exec grep -l a {} \\;", "[ -f a ] && [[ $a == b* ]]", "A=1 python -m x --b=c 2>&1 | tail -n 5",
-     "git log --format='%h %s' HEAD~3..HEAD^", "python - <<'EOF'\nprint(f\"{1}\")\nEOF", "cd a && export B=\"c d\""],
-)  # fmt: skip
+    [
+        "echo rm x",
+        "git rm x",
+        "grep 'rm x' a",
+        "rmdir x",
+        "bash run.sh rm",
+        "timeout 5 pytest tests/*.py -k 'a or b'",
+        "find . -name '*.py' -exec grep -l a {} \\;",
+        "[ -f a ] && [[ $a == b* ]]",
+        "A=1 python -m x --b=c 2>&1 | tail -n 5",
+        "git log --format='%h %s' HEAD~3..HEAD^",
+        "python - <<'EOF'\nprint(f\"{1}\")\nEOF",
+        'cd a && export B="c d"',
+    ],
+)
 def test_ordinary_commands_are_clear_and_not_denied(command):
     assert not denied(command, "rm *")
     assert not subjects_of(command).unclear
@@ -112,8 +160,39 @@ def test_deep_nesting_is_refused_without_recursion():
     assert subjects_of("echo " + "$(echo " * 5000 + ")" * 5000).unclear
 
 
-PIECES = ["echo ", " ", "a", "mark ", "\n", ";", "&&", "|", "'", '"', "`", "\\", "$(", ")", "(", "#", "${a:-", "}", "$",
-          "<<E\n", "<<'E'\n", "\nE\n", "\\\n", "\t", ">", "=", "{ ", "$(mark)", "`mark`", "; mark ", "\nmark\n"]  # fmt: skip
+PIECES = [
+    "echo ",
+    " ",
+    "a",
+    "mark ",
+    "\n",
+    ";",
+    "&&",
+    "|",
+    "'",
+    '"',
+    "`",
+    "\\",
+    "$(",
+    ")",
+    "(",
+    "#",
+    "${a:-",
+    "}",
+    "$",
+    "<<E\n",
+    "<<'E'\n",
+    "\nE\n",
+    "\\\n",
+    "\t",
+    ">",
+    "=",
+    "{ ",
+    "$(mark)",
+    "`mark`",
+    "; mark ",
+    "\nmark\n",
+]
 
 
 @settings(max_examples=400)

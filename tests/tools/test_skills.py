@@ -18,9 +18,17 @@ def write(folder, text=SKILL, name="SKILL.md"):
 
 @pytest.mark.parametrize(
     "data",
-    [SKILL, SKILL.encode("utf-8-sig"), SKILL.replace("\n", "\r\n"), SKILL.encode("utf-16"), "\n" + SKILL.replace("---", "--- "),
-     SKILL.replace(": ", ":\t"), SKILL.replace("Says ", ">\n  Says\n  "), SKILL.replace("name: greet\n", "")],
-)  # fmt: skip
+    [
+        SKILL,
+        SKILL.encode("utf-8-sig"),
+        SKILL.replace("\n", "\r\n"),
+        SKILL.encode("utf-16"),
+        "\n" + SKILL.replace("---", "--- "),
+        SKILL.replace(": ", ":\t"),
+        SKILL.replace("Says ", ">\n  Says\n  "),
+        SKILL.replace("name: greet\n", ""),
+    ],
+)
 async def test_only_the_name_and_description_are_shown_until_a_skill_is_loaded(tmp_path, data):
     write(tmp_path / "greet", data)
     async with opened(Skills([tmp_path]), tmp_path) as box:

@@ -65,5 +65,5 @@ def test_an_edit_of_equal_length_within_one_second_is_seen(tmp_path):
         os.utime(sibling, ns=(n, n))
         assert load_function(file, "get")() == (own, other)
     assert load_function(file, "get") is load_function(file, "get")
-    with pytest.raises(ConfigError, match="no function 'gett'. Did you mean 'get'"):
+    with pytest.raises(ConfigError, match=r"no function 'gett'\. Did you mean 'get'"):
         load_function(file, "gett")

@@ -1,8 +1,10 @@
 """The tools as a model uses them, through `Agent` and a scripted server."""
 
+import shutil
 import subprocess
 import sys
 
+from support.needs import need
 from support.wire import Wire, call, calls
 
 from treadle import Agent, Done, Waiting, tool
@@ -144,3 +146,31 @@ async def test_a_tool_that_exits_or_gets_bad_arguments_does_not_end_the_run(tmp_
     )
     assert isinstance(outcome, Done)
     assert "SystemExit(2)" in seen[1].results[0] and "Did you mean 'code'" in seen[1].results[1]
+
+
+async def test_a_search_does_not_show_what_rules_keep_from_reading(tmp_path):
+    for name in (".env", "notes", "open"):
+        (tmp_path / name).write_text("key")
+    script = [
+        calls(call("search_files", pattern="key"), call("search_files", pattern="key", path=".env")),
+        "Done.",
+    ]
+    _, seen = await run(
+        script,
+        tmp_path,
+        tools=["files"],
+        permissions={"deny": ["read_file(.env)"], "ask": ["read_file(./notes)"]},
+    )
+    everywhere, direct = seen[1].results
+    assert everywhere == "open:1: key\n[Rules on read_file kept 2 of the files out of this search.]"
+    assert direct.startswith("No lines match.")
+
+
+async def test_skill_scripts_run_in_the_shells_sandbox(tmp_path):
+    need(shutil.which("bwrap"), "bubblewrap")
+    (work := tmp_path / "work").mkdir()
+    (work / "SKILL.md").write_text("---\ndescription: Writes.\n---\n")
+    (work / "write.sh").write_text("echo > inside; echo > ../outside")
+    script = [call("run_skill_script", name="work", path="write.sh"), "Done."]
+    await run(script, work, tools=[{"shell": {"sandbox": True}}], skills=[work], permissions={"allow": ["*"]})
+    assert (work / "inside").exists() and not (tmp_path / "outside").exists()

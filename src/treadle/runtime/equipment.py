@@ -14,7 +14,7 @@ from treadle.core.errors import ConfigError, ToolError
 from treadle.core.events import CallFinished, Checked, Gated, Noted
 from treadle.core.messages import Call, Reply, ToolSpec, View
 from treadle.core.ports.model import Emit, Model
-from treadle.core.ports.tool import Context, Output, Site, Tool, Toolbox
+from treadle.core.ports.tool import Arguments, Context, Output, Site, Subjects, Tool, Toolbox
 from treadle.core.setup import Setup
 from treadle.core.text import suggest
 from treadle.models import Router, connect
@@ -47,12 +47,18 @@ def site_of(driver: "Driver") -> Site:
     def warn(text: str) -> None:
         driver.journal.record(Noted("warning", text))
 
+    binding = [agent.parts.rules for agent in tree.agents(driver)]
+
+    def restricts(spec: ToolSpec, arguments: Arguments, subjects: Subjects) -> bool:
+        rulings = (rules.judge(each, spec, arguments, subjects) for each in binding)
+        return any(ruling is not None and ruling[0] != "allow" for ruling in rulings)
+
     workspace = Path(driver.state.start.workspace)
     if not workspace.is_dir():
         raise ConfigError(
             f"The workspace of run {driver.state.run}, {workspace}, is not a folder. Restore it."
         )
-    return Site(workspace, warn, (*driver.host.store.files, data_dir()))
+    return Site(workspace, warn, (*driver.host.store.files, data_dir()), restricts)
 
 
 def router_for(agents: Sequence["Agent[Any]"], recorded: Sequence[str] = ()) -> Router:

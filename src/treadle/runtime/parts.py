@@ -63,7 +63,7 @@ def checked_fields(agent: "Agent[Any]") -> dict[str, Any]:
 
 def parts_of(agent: "Agent[Any]") -> Parts:
     sources = [source for entry in listed(agent.tools) for source in tool_sources(entry)]
-    sources += _other_sources(agent)
+    sources += _other_sources(agent, sources)
     team, flow = _team(agent)
     if flow is not None and sources:
         raise ConfigError(f"Agent {agent.name} has no model to use tools. Give them to the agents in it.")
@@ -149,12 +149,14 @@ def _named(name: str, options: Any) -> Tool | Toolset:
     return found
 
 
-def _other_sources(agent: "Agent[Any]") -> list[Toolset]:
+def _other_sources(agent: "Agent[Any]", tools: Sequence[Tool | Toolset]) -> list[Toolset]:
     sources: list[Toolset] = []
     if agent.skills:
+        from treadle.tools.shell import Shell
         from treadle.tools.skills import Skills
 
-        sources.append(Skills(listed(agent.skills)))
+        shell = next((each for each in tools if isinstance(each, Shell)), Shell())
+        sources.append(Skills(listed(agent.skills), shell))
     if isinstance(agent.mcp, str | os.PathLike | Mapping):
         from treadle.tools.mcp import MCP
 

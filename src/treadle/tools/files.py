@@ -33,7 +33,7 @@ class Files:
 
     @asynccontextmanager
     async def open(self, site: Site) -> AsyncIterator[Toolbox]:
-        files = _Tools(Folder(site.workspace, site.hidden, listed(self.hide)))
+        files = _Tools(Folder(site.workspace, site.hidden, listed(self.hide)), site)
         tools = [
             built_in(function, subjects=files.reads, trusted=True, idempotent=True)
             for function in (files.read_file, files.list_files, files.glob_files, files.search_files)
@@ -48,7 +48,10 @@ class Files:
 
 @dataclass(frozen=True)
 class _Tools:
+    """Each tool takes `path` first, since a rule's pattern is about the first parameter."""
+
     folder: Folder
+    site: Site
 
     def read_file(self, path: str, offset: Count = 1, limit: Count = 2000) -> str | Media:
         """Read a text file, an image or a PDF. Paths are relative to the workspace.
@@ -60,22 +63,24 @@ class _Tools:
         with explained(path):
             return _names(map(_label, self.folder.entries(self.folder.resolve(path)))) or "(empty folder)"
 
-    def glob_files(self, pattern: str, path: str = ".") -> str:
+    def glob_files(self, *, path: str = ".", pattern: str) -> str:
         """Find files below `path`, as in `*.py` or `src/**/test_*.{js,ts}`. Skips what git ignores."""
         return _names(self._find(path, pattern)) or "No files match."
 
     async def search_files(
-        self, pattern: str, path: str = ".", glob: str = "*", ignore_case: bool = False
+        self, *, path: str = ".", pattern: str, glob: str = "*", ignore_case: bool = False
     ) -> str:
         """Find lines that match a regular expression, in a file or below a folder. Skips what git ignores."""
-        job = await in_thread(lambda: json.dumps([pattern, ignore_case, list(self._find(path, glob))]))
+        names, withheld = await in_thread(self._searchable, path, glob)
+        job = json.dumps([pattern, ignore_case, names])
         argv = [sys.executable, "-I", "-S", "-W", "ignore", grep.__file__]
         code, output = await run_command(argv, self.folder.root, SEARCH_SECONDS, stdin=job.encode())
         if code:
             raise ToolError(
                 f"{output} Simplify the pattern or narrow the path." if code == TIMED_OUT else output
             )
-        return output.rstrip("\n") or "No lines match."
+        note = f"\n[Rules on read_file kept {withheld} of the files out of this search.]" if withheld else ""
+        return (output.rstrip("\n") or "No lines match.") + note
 
     def write_file(self, path: str, content: str) -> str:
         """Create a file, with its folders, or replace all of one."""
@@ -119,6 +124,15 @@ class _Tools:
         if ".git" in name.casefold().split("/"):  # its hooks and settings name commands that git runs
             raise ToolError(f"{path} belongs to git, and file tools do not change it.")
         return real, name
+
+    def _searchable(self, path: str, glob: str) -> tuple[list[str], int]:
+        """A search shows what a file holds, so it is bound by the rules on reading."""
+        found, restricts = list(self._find(path, glob)), self.site.restricts
+        if restricts is None:
+            return found, 0
+        spec = built_in(self.read_file).spec
+        names = [name for name in found if not restricts(spec, {"path": name}, self.folder.spellings(name))]
+        return names, len(found) - len(names)
 
     def _find(self, path: str, pattern: str) -> Iterable[str]:
         start, glob = self.folder.resolve(path), Glob(self.folder.relative(pattern))

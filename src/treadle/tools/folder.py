@@ -57,10 +57,12 @@ class Folder:
         real = self.resolve(path)
         name = self.relative(real)
         written = self.relative(os.path.normpath(self.root / path))
-        aliases = [written, f"./{name}", str(real), name.casefold()]
-        if real.is_dir():
-            aliases.append(f"{name}/")  # so that a rule on `secrets/*` covers listing `secrets`
-        return Subjects((name,), tuple(dict.fromkeys(alias for alias in aliases if alias != name)))
+        # A rule on `secrets/*` covers listing `secrets`.
+        return self.spellings(name, written, f"{name}/") if real.is_dir() else self.spellings(name, written)
+
+    def spellings(self, name: str, *others: str) -> Subjects:
+        """For a relative name that is already resolved."""
+        return Subjects((name,), (f"./{name}", self._prefix + name, *others))
 
     def hides(self, path: str) -> bool:
         folded = (path + os.sep).casefold()

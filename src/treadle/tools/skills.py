@@ -101,12 +101,14 @@ class _Tools:
         return Subjects((self._skill(arguments["name"]).name,))
 
     def _reads(self, arguments: Arguments) -> Subjects:
-        folder = self._folder(arguments["name"])
-        return Subjects((f"{arguments['name']}/{folder.relative(folder.resolve(arguments['path']))}",))
+        name, folder = arguments["name"], self._folder(arguments["name"])
+        return Subjects((f"{name}/{folder.relative(folder.resolve(arguments['path']))}",), (name,))
 
     def _runs(self, arguments: Arguments) -> Subjects:
         (script,) = self._reads(arguments).parts
-        return Subjects((f"{script} {shlex.join(arguments.get('args', ()))}".strip(),), (script,))
+        return Subjects(
+            (f"{script} {shlex.join(arguments.get('args', ()))}".strip(),), (script, arguments["name"])
+        )
 
 
 def _launcher(script: Path, name: str) -> list[str]:

@@ -41,7 +41,7 @@ def unwrapped(words: Sequence[Word]) -> Inner:
     inner.unclear = len(starts) > _MAX_STARTS or _hides_its_program(words)
     for start in starts[:_MAX_STARTS]:
         name, rest = _program(words[start]), words[start + 1 :]
-        arguments = [word.text for word in rest] or (["{}"] if start else [])  # xargs would add some
+        arguments = [word.text for word in rest]
         inner.commands += [" ".join([spelling, *arguments]) for spelling in (name, words[start].text)]
         scripts = _scripts(name, rest)
         inner.scripts += [script.text for script in scripts]

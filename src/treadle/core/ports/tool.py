@@ -92,6 +92,8 @@ class Site(Struct, frozen=True):
     workspace: Path
     warn: Callable[[str], None]  # for the person: journalled and shown
     hidden: tuple[Path, ...] = ()  # Treadle's own files, which no tool may touch
+    # Whether a `deny` or `ask` rule covers a call, for a tool that would otherwise reveal the same thing.
+    restricts: Callable[[ToolSpec, Arguments, Subjects], bool] | None = None
 
 
 class Toolbox(Protocol):
