@@ -100,7 +100,7 @@ async def test_a_download_is_announced_first_survives_a_cancel_and_leaves_only_t
     await hub.asked_for_weights.wait()
     while not caplog.text:
         await asyncio.sleep(0.01)
-    assert "tiny/hello, once: 2 MB" in caplog.text and "ollama:NAME" in caplog.text
+    assert "tiny/hello, once: 1 MB" in caplog.text and "ollama:NAME" in caplog.text
     first.cancel()
     with suppress(asyncio.CancelledError):
         await first
