@@ -51,7 +51,7 @@ def encode(target: Target, view: View) -> bytes:
     thinking, effort = _thinking(settings, version, most)
     output = _output_format(view, version)
     config = wire.present({"effort": effort, "format": output, "task_budget": _task_budget(target, view)})
-    system = wire.instructions(view, with_schema=not (output and version))
+    system = view.instructions
     head: Json = {
         "model": target.model,
         "stream": True,

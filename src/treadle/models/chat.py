@@ -49,8 +49,7 @@ def encode(target: Target, view: View) -> bytes:
     }
     if target.provider == "openrouter" and target.model.startswith("anthropic/"):
         head["cache_control"] = {"type": "ephemeral"}
-    system = wire.instructions(view, with_schema=not (own and output))
-    before = [{"role": "system", "content": system}] if system else []
+    before = [{"role": "system", "content": view.instructions}] if view.instructions else []
     return wire.body(head, view, "messages", known, before, wire.resumed(target, view, _message))
 
 

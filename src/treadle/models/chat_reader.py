@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from treadle.core.messages import Call, Part, Reply, Stop, Text, Thought, Usage
 from treadle.core.ports.model import Emit
-from treadle.models import faults, wire
+from treadle.models import chat_calls, faults, wire
+from treadle.models.chat_calls import CallDelta, Function, OpenCall
 from treadle.models.wire import Count, Draft, Json, Target
 
 STOPS: dict[str, Stop] = {
@@ -26,18 +27,6 @@ STOPS: dict[str, Stop] = {
 _OPEN, _CLOSE = "<think>", "</think>"
 
 
-class _Function(Struct):
-    name: str | None = None
-    arguments: Any = None
-
-
-class _CallDelta(Struct):
-    index: int | None = None
-    id: str | int | None = None
-    function: _Function | None = None
-    extra_content: Json | None = None  # Gemini's thought signature
-
-
 class _Piece(Struct):
     text: str | None = None
     thinking: "str | list[_Piece] | None" = None  # Mistral
@@ -49,8 +38,8 @@ class _Delta(Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None
     reasoning_details: list[Json] | None = None  # OpenRouter
-    tool_calls: list[_CallDelta] | None = None
-    function_call: _Function | None = None
+    tool_calls: list[CallDelta] | None = None
+    function_call: Function | None = None
 
 
 class _Choice(Struct):
@@ -83,21 +72,6 @@ class _Chunk(Struct):
 
 _CHUNK = msgspec.json.Decoder(_Chunk, strict=False)
 _ANY = msgspec.json.Decoder()
-
-
-class _OpenCall(Struct):
-    index: int | None
-    id: str
-    name: str = ""
-    pieces: list[str] = []
-    extra: Json | None = None
-
-    def is_whole(self) -> bool:
-        try:
-            msgspec.json.decode("".join(self.pieces))
-        except (ValueError, RecursionError):
-            return False
-        return True
 
 
 class _Content:
@@ -143,7 +117,7 @@ class ChatReader:
         self._content = _Content(self._text, self._thought)
         self._thought_field = ""
         self._details: list[Json] = []
-        self._calls: list[_OpenCall] = []
+        self._calls: list[OpenCall] = []
         self._finish: str | None = None
         self._refused = False
         self._usage = _Usage()
@@ -187,9 +161,9 @@ class ChatReader:
         for position, call in enumerate(delta.tool_calls or ()):
             if whole:
                 call.index = position
-            self._add_call(call)
+            chat_calls.add(self._calls, call)
         if delta.function_call and (delta.function_call.name or delta.function_call.arguments):
-            self._add_call(_CallDelta(function=delta.function_call))
+            chat_calls.add(self._calls, CallDelta(function=delta.function_call))
 
     def _add_detail(self, detail: Json) -> None:
         """A block's text comes in pieces, and its signature after them."""
@@ -200,45 +174,6 @@ class ChatReader:
             last |= {key: value for key, value in detail.items() if value} | {field: text}
         else:
             self._details.append(detail)
-
-    def _add_call(self, delta: _CallDelta) -> None:
-        function = delta.function or _Function()
-        call_id = "" if delta.id is None else str(delta.id)
-        piece = function.arguments
-        if not isinstance(piece, str):
-            piece = wire.arguments_text(piece) if piece not in (None, {}) else ""
-        call = self._continued(delta.index, call_id, function.name, piece)
-        if call is None:
-            if not (call_id or function.name or piece):
-                return
-            self._calls.append(call := _OpenCall(delta.index, call_id))
-        call.id = call.id or call_id
-        if function.name and function.name != call.name:
-            call.name += function.name
-        if piece:
-            if call.pieces == ["{}"] and piece.startswith("{"):  # a placeholder came first
-                call.pieces.clear()
-            call.pieces.append(piece)
-        call.extra = delta.extra_content or call.extra
-
-    def _continued(self, index: int | None, call_id: str, name: str | None, piece: str) -> _OpenCall | None:
-        """Servers leave indexes out, repeat them, repeat ids, or make up a new id for every delta."""
-        peers = [call for call in self._calls if index is None or call.index in (index, None)]
-        call = next((call for call in reversed(peers) if call_id and call.id == call_id), None)
-        if call is None:
-            if not peers:
-                return None
-            call = peers[-1]
-            if call_id and call.id and (name or index is None):
-                return None
-        elif not piece:
-            return call
-        if not name:
-            return call
-        if index is None and not call_id and call.name not in ("", name):
-            return None
-        fresh = piece.lstrip().startswith("{") or not (piece or (call.name == name and index is not None))
-        return None if fresh and call.name and call.is_whole() else call
 
     def reply(self) -> Reply:
         self._content.close()
@@ -254,7 +189,7 @@ class ChatReader:
         for call in self._calls:
             if call.extra:
                 parts.append(wire.seal(self._target.name, {"call": {"extra_content": call.extra}}))
-            parts.append(Call(call.id, call.name, wire.arguments_text("".join(call.pieces))))
+            parts.append(Call(call.id, call.name, call.arguments))
         raw = "refusal" if self._refused and self._finish else self._finish
         return wire.finished(parts, STOPS, raw, self._counted())
 

@@ -1,5 +1,6 @@
 """Gemini requests, with thought signatures."""
 
+import os
 import re
 from typing import assert_never
 from urllib.parse import quote
@@ -34,7 +35,10 @@ _LEVELS = {"none": "MINIMAL", "xhigh": "HIGH", "max": "HIGH"}
 
 def url(base: str, target: Target) -> str:
     model = quote(target.model.removeprefix("models/"), safe="")
-    return f"{base.removesuffix('/v1beta')}/v1beta/models/{model}:streamGenerateContent?alt=sse"
+    if not re.search(r"/v1(beta|alpha)?$", base):
+        version = os.environ.get("GOOGLE_GENAI_API_VERSION") or "v1"
+        base += "/v1beta" if version == "beta" else f"/{version}"
+    return f"{base}/models/{model}:streamGenerateContent?alt=sse"
 
 
 def headers(target: Target, view: View) -> dict[str, str]:
@@ -51,7 +55,6 @@ def encode(target: Target, view: View) -> bytes:
         "responseMimeType": None if output is None else "application/json",
         "responseJsonSchema": output and schemas.for_gemini(output),
     }
-    system = wire.instructions(view, with_schema=not output)
     token = _continuation(target, view)
     head: Json = {
         "generationConfig": wire.present(config) or None,
@@ -59,7 +62,7 @@ def encode(target: Target, view: View) -> bytes:
         "toolConfig": {"functionCallingConfig": {"mode": "NONE"}}
         if view.tools and not view.may_call
         else None,
-        "systemInstruction": {"parts": [{"text": system}]} if system else None,
+        "systemInstruction": {"parts": [{"text": view.instructions}]} if view.instructions else None,
         "continuationToken": token,
     }
     return wire.body(

@@ -87,7 +87,7 @@ def _mentioned(model: str) -> bool:
         data = _data().read_bytes()
     except (OSError, ValueError):
         return True
-    words = set(re.findall(rb"[a-z]{2,}|\bo\d", model.lower().encode(errors="replace"))) - {b"model"}
+    words = set(re.findall(rb"[a-z]{2,}|\b[a-z]\d", model.lower().encode(errors="replace"))) - {b"model"}
     return any(re.search(b"'%s[^a-z]" % word, data) for word in words)
 
 

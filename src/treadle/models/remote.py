@@ -1,7 +1,10 @@
 """A model behind HTTP: one attempt, on any wire."""
 
+from msgspec.structs import replace
+
+from treadle.core import size
 from treadle.core.errors import ModelError
-from treadle.core.messages import Reply, View
+from treadle.core.messages import Assistant, Reply, View
 from treadle.core.ports.model import Emit
 from treadle.models.faults import NotServed
 from treadle.models.prices import Listing, look_up
@@ -30,7 +33,7 @@ class Remote:
         try:
             reader = wire.reader(target, emit)
             await self.route.post(wire.encode(target, view), wire.headers(target, view), reader)
-            return reader.reply()
+            return _counted(reader.reply(), view)
         except ModelError as error:
             message = f"{self.name}: {error}{self._advice(error)}"
             for secret in self.secrets:  # servers quote a key that they reject
@@ -49,3 +52,14 @@ class Remote:
         if isinstance(error, NotServed):
             return f" Check the model's name, and the base URL ({self.endpoint.host})."
         return ""
+
+
+def _counted(reply: Reply, view: View) -> Reply:
+    """Some servers report no usage. An estimate keeps the limits on tokens and cost in force."""
+    if reply.usage.tokens:
+        return reply
+    read = (
+        size.of_text(view.instructions) + size.of_tools(view.tools) + sum(map(size.of_message, view.messages))
+    )
+    written = size.of_message(Assistant(reply.parts))
+    return replace(reply, usage=replace(reply.usage, input_tokens=round(read), output_tokens=round(written)))

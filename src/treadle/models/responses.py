@@ -43,8 +43,7 @@ def encode(target: Target, view: View) -> bytes:
         "text": output and {"format": {"type": "json_schema", **output}},
         "tools": known.tools,
         "tool_choice": "none" if view.tools and not view.may_call else None,
-        "instructions": wire.instructions(view, with_schema=not (output and openai.is_openai(target)))
-        or None,
+        "instructions": view.instructions or None,
     }
     return wire.body(head, view, "input", known, after=wire.resumed(target, view, _message))
 

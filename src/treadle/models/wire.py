@@ -111,11 +111,20 @@ def history(
     """Brings the history up to date. A paused reply at the end is left to the wire."""
     known: History | None = view.memo.get(target.name)
     if known is None:
-        known = view.memo[target.name] = History([tool(spec) for spec in view.tools])
+        known = view.memo[target.name] = History([_adapted(tool, spec) for spec in view.tools])
     for new in view.messages[known.count : len(view.messages) - len(paused(view))]:
         known.items += _items(message(target, new))
         known.count += 1
     return known
+
+
+def _adapted(tool: Callable[[ToolSpec], Json], spec: ToolSpec) -> Json:
+    """One tool's malformed schema must not fail every request, so it is shown as text."""
+    try:
+        return tool(spec)
+    except (TypeError, ValueError, RecursionError):
+        schema = {"type": "object", "description": dumps(spec.parameters).decode()}
+        return tool(msgspec.structs.replace(spec, parameters=schema))
 
 
 def paused(view: View) -> tuple[Message, ...]:
@@ -260,11 +269,3 @@ def base64(target: Target, media: Media, taken: tuple[str, ...] = (*IMAGES, PDF)
             f"{', '.join(taken)}. Convert the file, or use a model that takes it."
         )
     return b64encode(media.data).decode()
-
-
-def instructions(view: View, *, with_schema: bool) -> str:
-    """`with_schema` is for a model that would not otherwise be shown the output schema."""
-    if view.output is None or not with_schema:
-        return view.instructions
-    wanted = f"Give your final answer as JSON alone, matching this schema:\n{dumps(view.output).decode()}"
-    return f"{view.instructions}\n\n{wanted}".lstrip()

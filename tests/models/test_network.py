@@ -1,0 +1,137 @@
+"""Connections, proxies and certificates, all on loopback."""
+
+import asyncio
+import gc
+import socket
+import ssl
+import warnings
+
+import pytest
+import trustme
+from support.wire import KEY, MODELS, Wire, error, say
+from support.wire_views import ask, question
+
+from treadle.core.errors import ConfigError, ModelError
+from treadle.models import connect
+
+CHAT = MODELS["chat"]
+
+
+@pytest.fixture
+def tls(tmp_path, monkeypatch):
+    """A server with a certificate from a private authority, whose own is in ca.pem."""
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.delenv("SSL_CERT_DIR", raising=False)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    with Wire(["55", "55"], tls=context) as wire:
+        yield wire
+
+
+@pytest.fixture
+async def tunnel(tls):
+    """A proxy that leads only to the TLS server. Yields its address and the request heads that it saw."""
+    heads, tasks = [], []
+
+    async def pipe(reader, writer):
+        try:
+            while data := await reader.read(65536):
+                writer.write(data)
+        finally:
+            writer.close()
+
+    async def serve(reader, writer):
+        tasks.append(asyncio.current_task())
+        heads.append(await reader.readuntil(b"\r\n\r\n"))
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", tls.origin.rpartition(":")[2])
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer), return_exceptions=True)
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        yield f"127.0.0.1:{server.sockets[0].getsockname()[1]}", heads
+        await asyncio.gather(*tasks)
+
+
+async def test_a_private_authority_is_trusted_only_when_named(tls, monkeypatch):
+    assert (await ask(CHAT, base_url=tls.url)).text == "55"
+    monkeypatch.delenv("SSL_CERT_FILE")
+    with pytest.raises(ModelError, match=r"not trusted.*SSL_CERT_FILE"):
+        await ask(CHAT, live=(live := []), base_url=tls.url)
+    assert (len(tls.seen), live) == (1, [])
+    monkeypatch.setenv("SSL_CERT_FILE", __file__)
+    with pytest.raises(ConfigError, match="SSL_CERT_FILE"):
+        connect([CHAT], base_url=tls.url)
+
+
+@pytest.mark.parametrize("variable", ["HTTPS_PROXY", "all_proxy"])
+async def test_a_proxy_is_used_unless_excluded_and_never_sees_the_key(tls, tunnel, monkeypatch, variable):
+    address, heads = tunnel
+    monkeypatch.setenv(variable, f"http://me:pw@{address}")
+    assert (await ask(CHAT, base_url=tls.url)).text == "55"
+    monkeypatch.setenv("NO_PROXY", "example.invalid, 127.0.0.1")
+    assert (await ask(CHAT, base_url=tls.url)).text == "55"
+    [head] = heads
+    assert head.startswith(b"CONNECT 127.0.0.1:")
+    assert b"Basic bWU6cHc=" in head
+    assert KEY.encode() not in head
+
+
+async def test_plain_http_goes_through_its_proxy(wire, monkeypatch):
+    with Wire(["55"]) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.origin)
+        await ask(CHAT)
+    assert (proxy.seen[0].path, wire.seen) == (f"{wire.url}/chat/completions", [])
+
+
+async def test_a_redirect_is_not_followed(wire):
+    with Wire() as other:
+        wire.add(error(307, headers={"location": f"{other.url}/chat/completions"}))
+        with pytest.raises(ModelError, match=f"redirects to {other.url}"):
+            await ask(CHAT)
+        assert other.connections == 0
+
+
+@pytest.fixture
+def bound():
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        yield server, f"127.0.0.1:{server.getsockname()[1]}"
+
+
+async def test_a_dead_server_fails_soon_and_says_what_to_do(bound, monkeypatch):
+    monkeypatch.setenv("TREADLE_CONNECT_TIMEOUT", "1")  # macOS drops the attempt rather than refusing it
+    with pytest.raises(ModelError, match=rf"could not connect to http://{bound[1]}/v1.*Check") as caught:
+        await ask(CHAT, live=(live := []), base_url=f"http://me:hunter2-long@{bound[1]}/v1")
+    assert "hunter2" not in str(caught.value)
+    assert 0.375 <= live[0].delay <= 0.5 < live[1].delay <= 1
+
+
+@pytest.mark.parametrize(("scheme", "variable"), [("https", "CONNECT"), ("http", "IDLE")])
+async def test_a_server_that_never_reads_times_out(bound, once, monkeypatch, scheme, variable):
+    bound[0].listen()
+    monkeypatch.setenv("TREADLE_CONNECT_TIMEOUT", "0.2" if scheme == "https" else "1")
+    monkeypatch.setenv("TREADLE_IDLE_TIMEOUT", "9" if scheme == "https" else "0.1")
+    with pytest.raises(ModelError, match=f"TREADLE_{variable}_TIMEOUT"):
+        await ask(CHAT, question("x" * 2**24), base_url=f"{scheme}://{bound[1]}")
+
+
+async def test_runs_share_connections_and_leave_nothing_open(wire):
+    wire.add("1", "2", say("never", cut="hang"))
+    gc.collect()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        async with connect([CHAT]):
+            await ask(CHAT)
+            await ask(MODELS["anthropic"])
+            started = asyncio.Event()
+            task = asyncio.create_task(connect([CHAT]).reply(question(), lambda _: started.set()))
+            await started.wait()
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+        del task
+        gc.collect()
+    assert wire.connections == 1
+    assert [str(each.message) for each in caught] == []
