@@ -147,7 +147,7 @@ class CallContext:
         child = asyncio.create_task(tree.drive_child(self._driver, self, agent, task, key))
         self._children.add(child)
         try:
-            with self._paused():
+            with self.paused():
                 outcome = await asyncio.shield(child)
             in_flow = self._driver.state.setup.flow is not None
             if isinstance(outcome, Done) or not (in_flow or isinstance(outcome, Waiting)):
@@ -184,7 +184,7 @@ class CallContext:
         self._note(kind, text)
         decision = None
         if host.ask is not None:
-            with self._paused():
+            with self.paused():
                 async with host.asking:
                     decision = await host.ask(host.scrub(request))
             tree.stop_the_clocks(self._driver.parent)
@@ -193,7 +193,7 @@ class CallContext:
         return decision
 
     @contextmanager
-    def _paused(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         """Waiting for a person or a child is not the tool's own time."""
         when = self._deadline.when()
         if self._open and not self._pauses and not self._deadline.expired():

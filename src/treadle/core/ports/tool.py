@@ -1,7 +1,7 @@
 """A tool executes, and knows nothing of the model."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
@@ -61,6 +61,9 @@ class Context(Protocol):
 
     def progress(self, message: str, done: float | None = None, total: float | None = None) -> None:
         """Tell whoever is watching. Safe from any thread."""
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Stop the call's clock, in an async tool, for a wait that has a limit of its own."""
 
     async def ask(self, question: str) -> str | None:
         """Ask a person now. None if they decline or nobody is there: an open call cannot park."""
