@@ -246,6 +246,11 @@ async def test_a_model_of_your_own_is_retried_named_and_priced():
         raw_request("mine:echo", question())
 
 
+async def test_a_bug_in_a_model_of_your_own_is_a_failure_with_its_name():
+    with pytest.raises(ModelError, match="mine:echo: `reply` raised TypeError"):
+        await ask(Own(failures="many"))
+
+
 @pytest.fixture
 def ollama(wire):
     wire.pages["/api/ps"] = {"models": [{"name": "qwen3:latest", "context_length": 4096}]}

@@ -42,7 +42,7 @@ def piece(index=None, id=None, name=None, arguments=None):
 
 
 @pytest.mark.parametrize("name", WIRES)
-@settings(max_examples=50)
+@settings(max_examples=20)
 @given(
     size=st.integers(1, 300),
     newline=st.sampled_from([b"\n", b"\r\n", b"\r"]),

@@ -14,16 +14,21 @@ _DAY, _HALF_HOUR = 86400, 1800
 def listing_of(provider: str, model: str, base: str) -> Listing:
     now = datetime.now(UTC)
     info = _find(provider, model, base)
-    # Prices change at midnight UTC, or on the half hour where there are off-peak hours.
-    conditions = info.prices if info and isinstance(info.prices, list) else []
-    hourly = any(isinstance(each.constraint, TimeOfDateConstraint) for each in conditions)
-    period = _HALF_HOUR if hourly else _DAY
+    period = _steady_for(info, now)
     expires = (now.timestamp() // period + 1) * period
     if info is None:
         return Listing(expires=expires)
     prices = info.get_prices(now)
     fee = _rate(prices.requests_kcount, 0) or 0.0
     return Listing(info.context_window, _tiers(prices), fee / 1000, expires)
+
+
+def _steady_for(info: ModelInfo | None, now: datetime) -> int:
+    """Prices change at midnight UTC, or on the half hour where there are off-peak hours."""
+    rules = [each.constraint for each in info.prices] if info and isinstance(info.prices, list) else []
+    if any(isinstance(rule, TimeOfDateConstraint) for rule in rules):
+        return _HALF_HOUR
+    return _DAY if any(rule and not rule.active(now) for rule in rules) else 90 * _DAY
 
 
 def _find(provider: str, model: str, base: str) -> ModelInfo | None:

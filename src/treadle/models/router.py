@@ -6,7 +6,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from treadle.core.errors import ModelError
+from treadle.core.errors import ModelError, TreadleError
 from treadle.core.events import Retrying
 from treadle.core.messages import Reply, Usage, View
 from treadle.core.ports.model import Emit, Model
@@ -92,7 +92,12 @@ class Router:
 
 
 async def _attempt(model: Model, view: View, emit: Emit) -> Reply:
-    reply = await model.reply(view, emit)
+    try:
+        reply = await model.reply(view, emit)
+    except TreadleError:
+        raise
+    except Exception as error:  # a model of the user's own; the run still gets an outcome
+        raise ModelError(f"{model.name}: `reply` raised {type(error).__name__}: {error}") from error
     if not isinstance(reply, Reply):
         raise ModelError(f"{model.name}: `reply` returned a {type(reply).__name__}. Return a Reply.")
     return reply
