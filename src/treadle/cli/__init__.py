@@ -15,6 +15,20 @@ from treadle.core.errors import ConfigError, NotFound, TreadleError
 # Each command's "module:function" in this package, and its line in `treadle --help`.
 COMMANDS = {
     "run": ("run:run", "Give an agent a task, and print its answer."),
+    "chat": ("chat:chat", "Talk with an agent."),
+    "resume": ("steer:resume", "Go on after a crash, a decision or a raised limit."),
+    "send": ("steer:send", "Continue a run that has ended, or steer a live one."),
+    "cancel": ("steer:cancel", "Stop a run and its sub-agents."),
+    "runs": ("runs:runs", "List and search runs."),
+    "show": ("show:show", "Show a run's transcript, journal or use of context."),
+    "inbox": ("inbox:inbox", "List the requests that wait for a person."),
+    "approve": ("inbox:approve", "Let a call run."),
+    "deny": ("inbox:deny", "Refuse a call or a question."),
+    "answer": ("inbox:answer", "Answer an agent's question."),
+    "review": ("inbox:review", "Approve, reject, retry or escalate an answer."),
+    "init": ("init:init", "Write a small agent to start from."),
+    "prune": ("runs:prune", "Delete old runs."),
+    "copy": ("runs:copy", "Copy the store into another."),
 }
 
 INTERRUPTED = 130

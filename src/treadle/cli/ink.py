@@ -1,7 +1,7 @@
 """Lines of styled text. All that is drawn passes through `safe`, so no text can steer a terminal."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 from unicodedata import combining, east_asian_width
 
@@ -52,6 +52,21 @@ def block(text: str, style: Style = "", lead: Line = ()) -> list[Line]:
     """Text of several lines. Each starts with `lead`, so that none can pass for a line of ours."""
     lines = text.replace("\r\n", "\n").strip("\n").split("\n") if text.strip() else []
     return [[*lead, Span(line, style)] for line in lines]
+
+
+def folded(lines: Iterable[Line], columns: int) -> Iterator[Line]:
+    """A long line behind a gutter goes on behind that gutter. Nothing is dropped, not even a space."""
+    for line in lines:
+        *lead, last = spans(line) or [Span("")]
+        room = columns - sum(width(span.text) for span in lead)
+        if room < 20 or len(last.text) <= room or not any("│" in span.text for span in lead):
+            yield line
+            continue
+        under = [Span(re.sub("[^│]", " ", span.text), span.style) for span in lead]
+        for position, piece in enumerate(
+            re.findall(rf".{{1,{room}}}\Z|.{{1,{room - 1}}} |.{{{room}}}", last.text)
+        ):
+            yield [*(under if position else lead), Span(piece, last.style)]
 
 
 def width(text: str) -> int:

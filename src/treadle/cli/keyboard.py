@@ -2,8 +2,12 @@
 
 import os
 import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from treadle.cli import output
+from treadle.cli.signals import undoing
 from treadle.core.errors import ConfigError
 from treadle.core.text import decode
 from treadle.runtime.prompts import LARGEST_FILE
@@ -39,6 +43,37 @@ async def text_of(argument: str) -> str:
         data += chunk
         refuse_excess(data)
     return decode(bytes(data), "standard input")
+
+
+async def lines() -> AsyncIterator[str]:
+    """Each line as soon as it is whole, so that a program can talk through a pipe."""
+    data = bytearray()
+    while chunk := await read():
+        *whole, rest = chunk.split(b"\n")
+        for piece in whole:
+            yield decode(bytes(data + piece), "standard input").rstrip("\n")
+            data.clear()
+        data += rest
+        refuse_excess(data)
+    yield decode(bytes(data), "standard input")
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Keys wait unseen for the next prompt, and do not tear what is being drawn."""
+    if sys.platform == "win32" or not attended():
+        yield
+        return
+    import termios
+
+    def set_modes(modes: list[Any]) -> None:
+        with suppress(termios.error):
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+
+    before = termios.tcgetattr(sys.stdin)
+    set_modes([*before[:3], before[3] & ~termios.ECHO, *before[4:]])
+    with undoing(lambda: set_modes(before)):
+        yield
 
 
 async def read() -> bytes:

@@ -7,7 +7,7 @@ from treadle.core.messages import Call, Reply, Thought
 from treadle.core.text import shorten
 
 GUTTER = (dim("  │ "),)
-BRIEF = 160  # characters of a call or a result
+EXCERPT = 2000  # characters of a result in a transcript
 
 _STOPS = {
     "truncated": "The reply was cut off at the output limit.",
@@ -21,11 +21,13 @@ _STOPS = {
 class Narrator:
     """One for each run. It must be given every event, since a result does not name its tool."""
 
-    def __init__(self, *, whole: bool = False) -> None:
+    def __init__(self, columns: int | None, *, full: bool = False) -> None:
+        """A call or a result gets one line of `columns`. None is for a transcript, which says more."""
         self.turn = 0
         self.calls: dict[str, Call] = {}  # those without a result
         self.running: dict[str, float] = {}  # and since when
-        self._whole, self._now = whole, 0.0
+        self._columns, self._full, self._now = columns, full, 0.0
+        self._whole = columns is None
 
     def tell(self, event: e.Event) -> list[Line]:
         before, self._now = self._now, event.at
@@ -55,38 +57,43 @@ class Narrator:
         if reply.stop in _STOPS:
             word = f" ({reply.raw_stop})" if reply.stop == "unknown" and reply.raw_stop else ""
             return _note(f"{_STOPS[reply.stop]}{word}", "yellow")
-        return [
-            [Span("  → ", "cyan"), Span(call.tool, "cyan"), f"({self._fit(words.arguments(call))})"]
-            for call in reply.calls
-        ]
+        return [self._call(call) for call in reply.calls]
+
+    def _call(self, call: Call) -> Line:
+        head = f"  → {shorten(call.tool, 64)}"
+        return [Span(head, "cyan"), f"({self._fit(words.arguments(call), len(head) + 2)})"]
 
     def _result(self, event: e.CallFinished) -> list[Line]:
         call, began = self.calls.pop(event.call, None), self.running.pop(event.call, event.at)
         style: Style = "green" if event.status == "ok" else "red" if event.status == "error" else "yellow"
         status = "" if event.status == "ok" else f" {event.status}"
-        head = [Span("  ← ", style), Span(f"{call.tool if call else event.call}{status}: ", style)]
-        text = words.content(event.content)
+        head = Span(f"  ← {shorten(call.tool, 64) if call else event.call}{status}: ", style)
+        text = words.content(event.content).strip("\n")
         took = words.span_of(event.at - began) if event.at - began >= 0.1 else ""
-        if self._whole and "\n" in text.strip("\n"):
-            return [[*head, dim(took)], *block(text, lead=[dim("    │ ")])]
-        size = words.count(len(text), "character") if len(text) > BRIEF and not self._whole else ""
+        if self._whole and ("\n" in text or len(text) > 100):
+            shown = text if self._full else text[:EXCERPT]
+            rest = f"… {words.count(len(text) - len(shown), 'more character')}; --full shows them"
+            lead = [dim("    │ ")]
+            return [[head, dim(took)], *block(shown, lead=lead), *block(rest * (shown != text), "dim", lead)]
+        size = words.count(len(text), "character") if len(text) > 200 else ""
         notes = words.dotted(size, took)
-        return [[*head, self._fit(text.strip("\n")), dim(f" · {notes}" if notes else "")]]
+        tail = f" · {notes}" if notes else ""
+        return [[head, self._fit(text, len(head.text) + len(tail)), dim(tail)]]
 
     def _aside(self, event: e.Event) -> list[Line]:
         match event:
             case e.Noted("warning", text):
                 return _note(f"warning: {text}", "yellow")
             case e.Noticed(_, text):
-                return _note(f"told the model: {self._fit(text)}")
+                return _note(f"told the model: {self._fit(text, 20)}")
             case e.ModelFailed("overflow", message):
                 return _note(message, "yellow")
             case e.Cleared():
                 return _note("Cleared old results from the context, to make room.")
             case e.Compacted(upto, summary):
-                return _note(f"Summarised {words.count(upto, 'message')}: {self._fit(summary)}")
+                return _note(f"Summarised {words.count(upto, 'message')}: {self._fit(summary, 30)}")
             case e.Checked(failure) if failure is not None:
-                return _note(self._fit(failure), "yellow")
+                return _note(self._fit(failure, 4), "yellow")
             case e.Decided(request, None):
                 return _note(f"Request {request} expired.", "yellow")
         return self._detail(event) if self._whole else []
@@ -99,7 +106,7 @@ class Narrator:
             case e.Gated(call, verdict, by) if verdict != "allow" and call in self.calls:
                 return _note(f"{self.calls[call].tool}: {verdict}, by {by}")
             case e.Requested(request):
-                return _note(f"{request.kind} {request.id}: {shorten(request.text, BRIEF)}", "yellow")
+                return _note(f"{request.kind} {request.id}: {shorten(request.text, 200)}", "yellow")
             case e.Decided(request, decision) if decision is not None:
                 how = (
                     f"{decision.verb}{' always' * decision.always}{f' to {decision.to}' * bool(decision.to)}"
@@ -118,8 +125,8 @@ class Narrator:
                 return [[dim(f"resumed {words.moment(event.at)}")]]
         return []
 
-    def _fit(self, text: str) -> str:
-        return text if self._whole else shorten(text, BRIEF)
+    def _fit(self, text: str, used: int) -> str:
+        return text if self._columns is None else shorten(text, max(20, self._columns - used))
 
 
 def _note(text: str, style: Style = "dim") -> list[Line]:

@@ -45,9 +45,32 @@ attach_option = click.option(
     "--attach", multiple=True, metavar="FILE", help="An image, a PDF or a text file to send. May be repeated."
 )
 
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+driving_options = _together(store_option, json_option, quiet_option)
+_file_option = click.option(
+    "-a", "--agent", "file", metavar="AGENT.md", help="The agent file.",
+    callback=lambda context, parameter, path: None if path is None else _absolute(path),
+)  # fmt: skip
+decision_options = _together(_file_option, driving_options)
+page_options = _together(
+    click.option(
+        "-n", "--limit", type=COUNT, metavar="N", help="At most this many: 50, or 1000 with --json."
+    ),
+    click.option("--offset", type=click.IntRange(min=0), default=0, metavar="N", help="Skip this many."),
+)
+
+
+def page_size(limit: int | None, as_json: bool) -> int:
+    return limit or (1000 if as_json else 50)
+
+
 _LIMITS = ("turns", "tokens", "cost", "time")
-_AGENT_OPTIONS = [
-    click.option("-a", "--agent", "file", metavar="AGENT.md", help="The agent file."),
+_overrides = _together(
+    _file_option,
     click.option("-m", "--model", multiple=True, metavar="NAME", help="The model. Repeat it for fallbacks."),
     click.option("--base-url", metavar="URL", help="The address of the model's server."),
     click.option("--context-window", type=COUNT, metavar="N", help="The model's window, in tokens."),
@@ -59,7 +82,7 @@ _AGENT_OPTIONS = [
     click.option("--max-tokens", type=COUNT, metavar="N", help="Limit the tokens, in and out."),
     click.option("--max-cost", type=float, metavar="DOLLARS", help="Limit the cost."),
     click.option("--max-time", type=duration, metavar="DURATION", help="Limit the time: 90s, 10m."),
-]
+)
 
 
 def agent_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,12 +103,9 @@ def agent_options(command: Callable[..., Any]) -> Callable[..., Any]:
             "limits": limits,
         }
         stated = {key: value for key, value in options.items() if value}
-        return command(*args, given=Origin(None if file is None else _absolute(file), stated), **rest)
+        return command(*args, given=Origin(file, stated), **rest)
 
-    decorated: Callable[..., Any] = gathered
-    for option in reversed(_AGENT_OPTIONS):
-        decorated = option(decorated)
-    return decorated
+    return _overrides(gathered)
 
 
 def merged(recorded: Origin | None, given: Origin) -> Origin | None:

@@ -42,7 +42,7 @@ def ending(summary: Summary) -> list[Line]:
     lines: list[Line] = [[words.standing_of(summary), dim(f" · {words.totals(summary)} · run {summary.run}")]]
     if isinstance(outcome, Waiting):
         for request in outcome.requests:
-            lines += [[], *requests.describe(request), *requests.commands(request)]
+            lines += [[], *requests.with_commands(request)]
     elif outcome is not None and not isinstance(outcome, Done):
         lines += block(outcome.detail)
         if (way := _way_on(outcome, summary.root)) is not None:

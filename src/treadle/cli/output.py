@@ -8,7 +8,7 @@ from typing import IO, Any, TextIO
 
 import click
 
-from treadle.cli.ink import UNSAFE, Line, Span, Style, block, render, safe_lines
+from treadle.cli.ink import UNSAFE, Line, Span, Style, block, folded, render, safe_lines
 
 _RESERVED = "treadle.stdout"
 
@@ -101,4 +101,7 @@ def tell_raw(text: str) -> None:
 
 def _joined(lines: Iterable[Line], stream: IO[Any] | None) -> str:
     colour = can_draw(stream) and not os.environ.get("NO_COLOR")
+    if stream is not None and can_draw(stream):
+        with suppress(OSError):
+            lines = folded(lines, os.get_terminal_size(stream.fileno()).columns)
     return "".join([f"{render(line, colour)}\n" for line in lines])

@@ -34,8 +34,8 @@ class Quiet:
 
 
 class Plain(Quiet):
-    def __init__(self) -> None:
-        self.narrators: defaultdict[str, Narrator] = defaultdict(Narrator)
+    def __init__(self, columns: int = 200) -> None:
+        self.narrators: defaultdict[str, Narrator] = defaultdict(lambda: Narrator(columns))
         self._introduced: set[str] = set()
         self._held: list[Line] | None = None
         self._streamed = self._mid_line = False
@@ -57,13 +57,12 @@ class Plain(Quiet):
             case e.Replied(reply):
                 self.replied(update, reply, narrator.tell(event))
             case _:
-                self.say(update, [*self._milestone(update), *narrator.tell(event)])
+                self.say(update, [*self.milestone(update), *narrator.tell(event)])
 
     def recall(self, journals: Mapping[str, Sequence[e.Event]]) -> None:
         for run, events in journals.items():
-            self.narrators[run] = narrator = Narrator()
             for event in events:
-                narrator.tell(event)
+                self.narrators[run].tell(event)
 
     @contextmanager
     def showing(self) -> Iterator[None]:
@@ -135,11 +134,14 @@ class Plain(Quiet):
             percent = "" if share is None else f" {share:.0%}"
             self.say(update, [[dim(f"  · {progress.message}{percent}")]])
 
-    def _milestone(self, update: Update) -> list[Line]:
-        match event := update.event:
+    def milestone(self, update: Update) -> list[Line]:
+        match update.event:
             case e.Configured(setup) if update.run not in self._introduced:
                 self._introduced.add(update.run)
                 return [[dim(words.dotted(f"run {update.run}", update.agent, ", ".join(setup.models)))]]
+            case e.Resumed() if not update.depth and update.run not in self._introduced:
+                self._introduced.add(update.run)
+                return [[dim(words.dotted(f"run {update.run}", update.agent, "resumed"))]]
             case e.Stopped(outcome) if update.depth:
                 spent = words.dotted(words.count(outcome.turns, "turn"), words.tokens(outcome.usage))
                 return [[words.standing(outcome.name, getattr(outcome, "reason", None)), dim(f" · {spent}")]]
@@ -160,4 +162,8 @@ def fraction(progress: e.Progress) -> float | None:
 def display(quiet: bool = False) -> Quiet:
     if quiet:
         return Quiet()
-    return Plain()
+    if not output.can_draw(sys.stderr):
+        return Plain()
+    from treadle.cli.live import Terminal
+
+    return Terminal()

@@ -29,7 +29,7 @@ _DIFF: dict[str, Style] = {"+": "green", "-": "red", "@": "cyan"}
 def describe(request: Request) -> list[Line]:
     expiry = "" if request.expires is None else f"expires in {words.span_of(request.expires - time.time())}"
     reviewer = f"for {request.reviewer}" if request.reviewer else ""
-    facts = words.dotted(request.agent, f"request {request.id}", reviewer, expiry)
+    facts = words.dotted(request.agent, f"run {request.run[:8]}", f"request {request.id}", reviewer, expiry)
     if request.kind in ("question", "review"):
         body = block(request.text)
     else:
@@ -41,11 +41,13 @@ def describe(request: Request) -> list[Line]:
     return [head, *([_BAR, *line] for line in body)]
 
 
-def commands(request: Request) -> list[Line]:
-    lines = [command_line(reply.format(request.id)) for reply in _REPLIES[request.kind]]
+def with_commands(request: Request) -> list[Line]:
+    *others, last = [Span(command_line(reply.format(request.id)), "bold") for reply in _REPLIES[request.kind]]
     return [
-        [Span("╰ " if position == 0 else "  ", "yellow"), Span(line, "bold")]
-        for position, line in enumerate(lines)
+        *describe(request),
+        [Span("│", "yellow")],
+        *([_BAR, each] for each in others),
+        [Span("╰ ", "yellow"), last],
     ]
 
 

@@ -1,30 +1,39 @@
 """`treadle run`."""
 
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import click
 
-from treadle.cli import keyboard, options
+from treadle.cli import keyboard, options, servers
 from treadle.cli.driving import drive
 from treadle.cli.outcome import conclude
 from treadle.cli.progress import display
 from treadle.cli.signals import in_loop
 from treadle.core.setup import Origin
+from treadle.runtime.prompts import Piece
 
 
 @click.command()
 @click.argument("prompt")
 @options.agent_options
 @options.attach_option
-@options.store_option
-@options.json_option
-@options.quiet_option
+@options.driving_options
 @in_loop
 async def run(
     prompt: str, given: Origin, attach: tuple[str, ...], store: str | None, as_json: bool, quiet: bool
 ) -> int:
-    """Give an agent a task, and print its answer. PROMPT "-" reads standard input."""
+    """Give an agent a task, and print its answer.
+
+    PROMPT "-" reads standard input, and "/SERVER__PROMPT name=value" is an MCP server's prompt.
+    """
     agent = options.load(given)
-    pieces = [await keyboard.text_of(prompt), *map(Path, attach)]
-    summary = await drive(lambda how: agent.run(pieces, **how), store, display(quiet))
+    async with AsyncExitStack() as stack:
+        pieces: list[Piece] = []
+        if agent.mcp is not None and servers.names_a_prompt(prompt):
+            pieces += await servers.filled(await stack.enter_async_context(servers.held(agent)), prompt)
+        else:
+            pieces.append(await keyboard.text_of(prompt))
+        pieces += map(Path, attach)
+        summary = await drive(lambda how: agent.run(pieces, **how), store, display(quiet))
     return conclude(summary, as_json, quiet)

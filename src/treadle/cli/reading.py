@@ -1,0 +1,70 @@
+"""A run that was recorded: in a store, or in a file that `treadle export` wrote."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from treadle.cli import options
+from treadle.core.errors import ConfigError
+from treadle.core.events import Configured, Event, Started
+from treadle.core.setup import Origin
+from treadle.stores import open_store
+
+if TYPE_CHECKING:
+    from treadle.runtime.agent import Agent
+
+Journals = dict[str, list[Event]]
+
+
+async def journals_of(run: str, store: str | None) -> Journals:
+    """The journals of a run, or of the file that `run` names, and of its descendants. Its own is first."""
+    if os.path.isfile(run):
+        from treadle.replay.export import read
+
+        return read(run)
+    if os.sep in run or "." in run:
+        raise ConfigError(f"There is no file {run}. Give a run's id, or a file that `treadle export` wrote.")
+    opened = open_store(store)
+    return await opened.journals((await opened.summary(run)).run)
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """A root run that a command is about to go on with."""
+
+    start: Started
+    journals: Journals
+    origin: Origin | None  # None when only a program has its agent
+
+    @cached_property
+    def agent(self) -> "Agent[Any]":
+        """Moves to the run's workspace, so that its tools find relative paths where they did before."""
+        run, workspace = self.start.run, self.start.workspace
+        if self.origin is None:
+            raise ConfigError(self.only_in_python())
+        try:
+            os.chdir(workspace)
+        except OSError as error:
+            raise ConfigError(
+                f"Run {run} cannot go on in its workspace, {workspace}: {error.strerror}. Restore it."
+            ) from None
+        return options.load(self.origin)
+
+    def only_in_python(self) -> str:
+        return (
+            f"Run {self.start.run} names no agent file. Go on from the program that started it: "
+            f'await agent.resume("{self.start.run}"). Or name its agent file with -a.'
+        )
+
+
+async def recorded(run: str, store: str | None, given: Origin) -> Recorded:
+    """The tree that this run belongs to, with today's options over those that it recorded."""
+    if os.path.isfile(run) and "." in run:
+        raise ConfigError(f"{run} is a file, and only a run in a store can go on. Use `treadle fork`.")
+    opened = open_store(store)
+    journals = await opened.journals((await opened.summary(run)).root)
+    events = next(iter(journals.values()))
+    assert isinstance(events[0], Started)
+    origin = next((each.setup.origin for each in reversed(events) if isinstance(each, Configured)), None)
+    return Recorded(events[0], journals, options.merged(origin, given))
