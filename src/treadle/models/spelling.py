@@ -32,7 +32,7 @@ def connect(
         elif _is_local(model):
             connected.append(import_module("treadle.models.local").connect(model.partition(":")[2] or None))
         else:
-            prefix, name = _split(model)
+            prefix, name = split(model)
             provider = PROVIDERS["openai-chat" if prefix == "openai" else prefix]
             first = first or provider
             endpoint = _endpoint(model, provider, first, base_url)
@@ -83,7 +83,7 @@ def _is_local(spelling: str) -> bool:
     return spelling.partition(":")[0] == "local"
 
 
-def _split(spelling: str) -> tuple[str, str]:
+def split(spelling: str) -> tuple[str, str]:
     prefix, colon, name = (part.strip() for part in spelling.partition(":"))
     known = ["openai", *PROVIDERS, "local"]
     if prefix in known[:-1]:
