@@ -43,6 +43,9 @@ def connect(path: Path | None) -> Link:
         link.run("PRAGMA temp_store = MEMORY")
         link.run("PRAGMA journal_size_limit = 8000000")
         if found == 0:
+            link.run(
+                "PRAGMA page_size = 2048"
+            )  # each table and index takes a page, and a commit logs whole ones
             link.run("PRAGMA auto_vacuum = INCREMENTAL")
         if "mode=rw" in target and link.run("PRAGMA journal_mode = WAL") != [("wal",)]:
             raise StoreError(f"The store {path} is on a file system with no shared memory. Use a local disk.")
