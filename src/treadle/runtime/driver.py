@@ -199,6 +199,9 @@ class Driver:
 
     async def _stop(self, outcome: Outcome[Any]) -> None:
         state = self.state
+        if self._kit is None and (agent := self.agent) and agent.origin and state.setup.origin is None:
+            # Its tools never started. Another process must still be able to find its agent.
+            self.journal.record(e.Configured(Setup(limits=agent.limits, origin=agent.origin)))
         if isinstance(outcome, (Cancelled, Done)) and (state.batch or state.charged):
             await tree.cancel_descendants(self.host, state.run)
         if not isinstance(outcome, Done):
