@@ -27,6 +27,7 @@ COMMANDS = {
     "answer": ("inbox:answer", "Answer an agent's question."),
     "review": ("inbox:review", "Approve, reject, retry or escalate an answer."),
     "init": ("init:init", "Write a small agent to start from."),
+    "check": ("check:check", "Check an agent file, and list its tools."),
     "prune": ("runs:prune", "Delete old runs."),
     "copy": ("runs:copy", "Copy the store into another."),
 }

@@ -30,7 +30,7 @@ def duration(value: str) -> float:
 def _location(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
     """A path is made absolute now, since a command may move to its run's workspace."""
     place = value or os.environ.get("TREADLE_STORE")
-    return _absolute(place) if place and place != ":memory:" and "://" not in place else place
+    return absolute(place) if place and place != ":memory:" and "://" not in place else place
 
 
 store_option = click.option(
@@ -53,7 +53,7 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 driving_options = _together(store_option, json_option, quiet_option)
 _file_option = click.option(
     "-a", "--agent", "file", metavar="AGENT.md", help="The agent file.",
-    callback=lambda context, parameter, path: None if path is None else _absolute(path),
+    callback=lambda context, parameter, path: None if path is None else absolute(path),
 )  # fmt: skip
 decision_options = _together(_file_option, driving_options)
 page_options = _together(
@@ -68,7 +68,7 @@ def page_size(limit: int | None, as_json: bool) -> int:
     return limit or (1000 if as_json else 50)
 
 
-_LIMITS = ("turns", "tokens", "cost", "time")
+LIMITS = ("turns", "tokens", "cost", "time")
 _overrides = _together(
     _file_option,
     click.option("-m", "--model", multiple=True, metavar="NAME", help="The model. Repeat it for fallbacks."),
@@ -91,14 +91,14 @@ def agent_options(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def gathered(*args: Any, file: str | None, **rest: Any) -> Any:
         models, mcp = list(rest.pop("model")), rest.pop("mcp")
-        limits = {name: most for name in _LIMITS if (most := rest.pop(f"max_{name}")) is not None}
+        limits = {name: most for name in LIMITS if (most := rest.pop(f"max_{name}")) is not None}
         options = {
             "model": models[0] if len(models) == 1 else models,
             "base_url": rest.pop("base_url"),
             "context_window": rest.pop("context_window"),
             "tools": [tool for entry in rest.pop("tools") for tool in _tools(entry)],
-            "mcp": mcp and _absolute(mcp),
-            "skills": [_absolute(folder) for folder in rest.pop("skills")],
+            "mcp": mcp and absolute(mcp),
+            "skills": [absolute(folder) for folder in rest.pop("skills")],
             "allow": list(rest.pop("allow")),
             "limits": limits,
         }
@@ -143,8 +143,8 @@ def command_line(*words: str) -> str:
 
 def _tools(entry: str) -> list[str]:
     names = [entry] if os.path.isfile(entry) else [name.strip() for name in entry.split(",")]
-    return [_absolute(name) if name.lower().endswith(".py") else name for name in names if name]
+    return [absolute(name) if name.lower().endswith(".py") else name for name in names if name]
 
 
-def _absolute(path: str) -> str:
+def absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))

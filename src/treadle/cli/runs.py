@@ -28,7 +28,7 @@ def when(value: str) -> float:
             return time.time() - seconds(value)
         except ConfigError:
             raise click.BadParameter(
-                f"{value!r} is not a time. Write it like 2026-03-14, 2026-03-14T09:30, or 2d for two days ago."
+                f"{value!r} is not a time. Write 2026-03-14, 2026-03-14T09:30, or 2d for two days ago."
             ) from None
 
 

@@ -24,12 +24,17 @@ def names_a_prompt(text: str) -> bool:
     return _PROMPT.fullmatch(text) is not None
 
 
+def site_for(agent: "Agent[Any]") -> Site:
+    """Whoever joins the open servers is given their warnings again, so none is shown here."""
+    return Site(Path(agent.workspace or Path.cwd()), lambda warning: None)
+
+
 @asynccontextmanager
 async def held(agent: "Agent[Any]") -> AsyncIterator[list["Box"]]:
-    """Runs join the servers that are open. They repeat any warning, so none is shown here."""
+    """The servers of the whole tree. Runs join them while they are open."""
     from treadle.tools.mcp import MCP
 
-    site = Site(Path(agent.workspace or Path.cwd()), lambda warning: None)
+    site = site_for(agent)
     async with AsyncExitStack() as stack:
         toolsets = [each for member in _tree(agent) for each in member.parts.toolsets]
         yield [await stack.enter_async_context(each.open(site)) for each in toolsets if isinstance(each, MCP)]
