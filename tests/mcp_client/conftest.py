@@ -10,9 +10,8 @@ from treadle.tools.mcp import oauth
 @pytest.fixture(autouse=True)
 def own_home(tmp_path_factory, monkeypatch):
     """On macOS the data folder, where tokens go, follows HOME alone."""
-    monkeypatch.setattr(
-        "platformdirs.user_data_path", lambda name, home=tmp_path_factory.mktemp("data"): home / name
-    )
+    home = tmp_path_factory.mktemp("data")
+    monkeypatch.setattr("platformdirs.user_data_path", lambda name, **_: home / name)
 
 
 @pytest.fixture

@@ -46,6 +46,9 @@ class Caller:
     def progress(self, message, done=None, total=None):
         self.steps.append((message, done, total))
 
+    def paused(self):
+        return contextlib.nullcontext()
+
     async def ask(self, question):
         self.questions.append(question)
         answer = self._answers(question)

@@ -33,7 +33,8 @@ async def test_a_claude_file_with_comments_and_keys_of_its_own_works(encoding, t
       over two lines */
       "mcpServers": {
         "s": {LAUNCH, "autoApprove": [], "env": {
-          "URL": "http://x/*y*/,}", "SET": "${MINE:-b}", "UNSET": "${NOT_SET:-b}", "N": 8, "ON": true, "NO": null,
+          "URL": "http://x/*y*/,}", "SET": "${MINE:-b}", "UNSET": "${NOT_SET:-b}",
+          "N": 8, "ON": true, "NO": null,
         },},
         "off": {"disabled": true, "command": "${NOT_SET}"},
         "also off": {"enabled": false},

@@ -18,7 +18,8 @@ from treadle.core.errors import ToolSourceError
 RELAY = """
 import json, os, socket, sys
 with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as door:
-    scenario = [os.environ["MCP_CONFORMANCE_SCENARIO"], sys.argv[2], os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}")]
+    given = os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}")
+    scenario = [os.environ["MCP_CONFORMANCE_SCENARIO"], sys.argv[2], given]
     door.sendall(json.dumps(scenario).encode() + b"\\n")
     sys.exit(door.makefile().read() or 0)
 """

@@ -1,4 +1,4 @@
-"""Headers, sign-in and broken connections, against a scripted streamable HTTP server of the 2025 revisions."""
+"""Headers, sign-in and broken connections, against a scripted streamable HTTP server."""
 
 import stat
 

@@ -12,6 +12,7 @@ from mcp_client.kit import Caller, installed, node, opened, text, tool, until, u
 from treadle.core.messages import Media, text_of
 
 EVERYTHING = "@modelcontextprotocol/server-everything/dist/index.js"
+FILESYSTEM = "@modelcontextprotocol/server-filesystem/dist/index.js"
 
 
 @pytest.fixture(params=["stdio", "streamableHttp", "sse"])
@@ -71,7 +72,8 @@ async def test_filesystem_git_and_time_work_together(tmp_path):
     git("init", "-q")
     git("-c", "user.name=A", "-c", "user.email=a@example.org", "commit", "--allow-empty", "-qm", "Start")
     servers = {
-        "fs": node("@modelcontextprotocol/server-filesystem/dist/index.js", "${workspaceFolder}"),
+        "fs": node(FILESYSTEM),
+        "confined": node(FILESYSTEM, str(tmp_path / ".git")),
         "git": {"command": installed("python/bin/mcp-server-git")},
         "time": {"command": installed("python/bin/mcp-server-time")},
     }
@@ -79,9 +81,13 @@ async def test_filesystem_git_and_time_work_together(tmp_path):
     async with opened({"mcpServers": servers}, tmp_path) as box:
         times = {"source_timezone": "UTC", "time": "12:00", "target_timezone": "Asia/Tokyo"}
         assert "T21:00:00+09:00" in await text(box, "time__convert_time", **times)
+        while str(tmp_path) not in await text(box, "fs__list_allowed_directories"):
+            await asyncio.sleep(0.05)  # it asks for the roots once it has started
         await text(box, "fs__write_file", path=note, content="héllo")
         assert await text(box, "fs__read_text_file", path=note) == "héllo"
         assert (await use(box, "fs__list_directory", path=str(tmp_path.parent))).status == "error"
+        assert (await use(box, "confined__read_text_file", path=note)).status == "error"
+        assert await text(box, "confined__read_text_file", path=str(tmp_path / ".git/HEAD"))
         await text(box, "git__git_add", files=["note.txt"], **repo)
         await text(box, "git__git_commit", message="Add a note", **repo)
         assert tool(box, "fs__read_text_file").spec.trusted and not tool(box, "fs__write_file").spec.trusted

@@ -125,6 +125,8 @@ def handle(message):
             send(id=id, error={"code": -32601, "message": "Method not found"})
 
 
+if "slow" in FLAGS and Path("events").exists():
+    time.sleep(1)
 if "meet" in FLAGS:  # starts only once its twin has
     Path(FLAGS[1]).touch()
     wait_for(FLAGS[2])

@@ -32,6 +32,7 @@ _CHANGES = (
     types.ResourceListChangedNotification,
 )
 _CLOSE_TIME = 3.0
+_SHORTEST_PAUSE = 0.05
 
 Way = tuple[Transport, str]  # and the SDK's mode: "auto" tries the current revision first
 
@@ -50,6 +51,7 @@ class Connection:
     def __init__(self, owner: Owner, after: "Connection | None") -> None:
         self.client: Client | None = None  # once it has started
         self.usable = True
+        self.modern = False  # of a revision with no handshake
         self.failure = "it was closed"  # why it did not start
         self.settled = asyncio.Event()  # started, or failed to
         self.fresh = asyncio.Event()  # the listing is up to date
@@ -57,6 +59,7 @@ class Connection:
         self._owner = owner
         self._status = 0
         self._calls = 0
+        self._pause = _SHORTEST_PAUSE  # between listings
         self._stale, self._stop = asyncio.Event(), asyncio.Event()
         self._scope = anyio.CancelScope()
         self.task = asyncio.create_task(self._live(after), context=contextvars.Context())
@@ -137,7 +140,7 @@ class Connection:
                 client_info=_US,
                 sampling_callback=asks.sample,
                 elicitation_callback=asks.elicit,
-                list_roots_callback=asks.roots,
+                list_roots_callback=asks.roots if quirks.takes_roots(self._owner.server) else None,
                 message_handler=self._notified,
                 middleware=middleware,
                 cache=None,
@@ -145,16 +148,18 @@ class Connection:
             ) as client,
             anyio.create_task_group() as tasks,
         ):
-            modern = client.protocol_version in MODERN_PROTOCOL_VERSIONS
+            self.modern = client.protocol_version in MODERN_PROTOCOL_VERSIONS
+            if self.modern:  # before listing, so that no change falls in between
+                tasks.start_soon(self._listen, client, listening := asyncio.Event())
+                with anyio.move_on_after(1):
+                    await listening.wait()
             self._owner.listed(await listing_of(client))
-            self._owner.way = way if modern or way[0] == "http" else (way[0], "legacy")
+            self._owner.way = way if self.modern or way[0] == "http" else (way[0], "legacy")
             self._set_deadline(math.inf)
             self.client = client
             self.fresh.set()
             self.settled.set()
             tasks.start_soon(self._refresh, client)
-            if modern:
-                tasks.start_soon(self._listen, client)
             await self._stop.wait()
             tasks.cancel_scope.cancel()
 
@@ -199,8 +204,9 @@ class Connection:
             self._changed()
 
     def _changed(self) -> None:
-        self.fresh.clear()
         self._stale.set()
+        if self._pause == _SHORTEST_PAUSE:  # no call waits for a server that never stops announcing
+            self.fresh.clear()
 
     async def _refresh(self, client: Client) -> None:
         while True:
@@ -211,11 +217,11 @@ class Connection:
                     self._owner.listed(await listing_of(client))
             except Exception as error:
                 self._owner.warn(f"did not give its changed lists: {faults.explain(error, 0)}.")
-            if not self._stale.is_set():
-                self.fresh.set()
-            await anyio.sleep(0.05)  # some servers announce a change whenever they are listed
+            self.fresh.set()
+            await anyio.sleep(self._pause)  # some servers announce a change whenever they are listed
+            self._pause = min(self._pause * 2, 10) if self._stale.is_set() else _SHORTEST_PAUSE
 
-    async def _listen(self, client: Client) -> None:
+    async def _listen(self, client: Client, listening: asyncio.Event) -> None:
         """On the current revision a server tells of changes only while it is asked to."""
         offered = client.server_capabilities
         tools, prompts, resources = (
@@ -227,9 +233,12 @@ class Connection:
                 async with client.listen(
                     tools_list_changed=tools, prompts_list_changed=prompts, resources_list_changed=resources
                 ) as changes:
-                    if pause > 1:
+                    listening.set()
+                    if self.client:
                         self._changed()  # whatever was missed in between
                     async for _ in changes:
                         self._changed()
+            listening.set()
             await anyio.sleep(pause)
             pause = min(pause * 2, 60)
+        listening.set()

@@ -3,13 +3,12 @@
 import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from mcp import Client
 from mcp.shared.exceptions import MCPError, SessionNotFoundError
-from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from treadle.core.errors import ToolSourceError
 from treadle.tools.mcp import faults
@@ -70,9 +69,7 @@ class Link:
             raise ToolSourceError(
                 self._say(f"({self.server.where}) could not start: {connection.failure}.", connection)
             )
-        self._callers.blind = (
-            self.way[0] != "http" and client.protocol_version not in MODERN_PROTOCOL_VERSIONS
-        )
+        self._callers.blind = self.way[0] != "http" and not connection.modern
         return connection, client
 
     def close(self) -> list[asyncio.Task[None]]:
@@ -99,10 +96,12 @@ class Link:
                     raise caller.fault
 
     async def _attempt(self, caller: Caller, send: Callable[[Client], Awaitable[T]]) -> T:
-        connection, client = await self.connect()
-        if self._strays - {caller.run}:
-            self._give_up(connection)
+        off_the_clock = caller.ctx.paused if caller.ctx else nullcontext
+        with off_the_clock():  # starting has its own time limit
             connection, client = await self.connect()
+            if self._strays - {caller.run}:
+                self._give_up(connection)
+                connection, client = await self.connect()
         stalled_before = self._stalled
         try:
             with connection.held():
@@ -115,8 +114,8 @@ class Link:
         self._stalled = False
         if getattr(result, "status", "ok") == "ok":  # an early error says nothing of whether it asks
             self._callers.finished(caller)
-        await asyncio.sleep(0)  # a change that the call announced should show in the very next turn
-        with suppress(TimeoutError):
+        with off_the_clock(), suppress(TimeoutError):
+            await asyncio.sleep(0)  # a change that the call announced should show in the very next turn
             async with asyncio.timeout(_SETTLE_TIME):
                 await connection.fresh.wait()
         return result
@@ -135,9 +134,9 @@ class Link:
         why = faults.explain(error, caller.status)
         if not faults.lost(error, caller.status):
             # Servers that have forgotten a session do not all say so with a 404.
-            if faults.hung_up(error) or caller.status in (400, 404):
+            if faults.hung_up(error) or (caller.status in (400, 404) and not connection.modern):
                 connection.retire()
-            return ToolSourceError(self._say(f"did not do this: {why}."))
+            return ToolSourceError(self._say(f"failed: {why}."))
         connection.retire()
         if connection.closing:  # for its exit code and last lines
             await asyncio.wait([connection.task], timeout=0.5)
@@ -170,7 +169,7 @@ class Link:
         connection.retire()
         if connection.closing:
             connection.child.hurry()
-        self._current()  # now, while the model thinks, so that starting does not use up the next call's time
+        self._current()  # now, while the model thinks
 
     def _say(self, problem: str, connection: Connection | None = None) -> str:
         words = connection.child.last_words() if connection else ""

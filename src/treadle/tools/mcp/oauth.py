@@ -56,7 +56,7 @@ def auth_for(
 
     app = sdk.OAuthApp(
         "Treadle",
-        store=_Tokens(platformdirs.user_data_path("treadle") / "oauth"),
+        store=_Tokens(platformdirs.user_data_path("treadle", appauthor=False) / "oauth"),
         authorization_handler=sign_in if attended() else None,
         client_metadata_url=server.oauth.get("client_metadata_url"),
         server_settings=settings,

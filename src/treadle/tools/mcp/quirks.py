@@ -1,6 +1,7 @@
-"""Middleware for servers that the SDK alone would refuse, or wait a long time for."""
+"""For servers that the SDK alone would refuse, wait a long time for, or misconfigure."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -10,9 +11,17 @@ from mcp_types import METHOD_NOT_FOUND
 from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
 
+from treadle.tools.mcp.config import Server
+
 Send = Callable[[Any], Awaitable[dict[str, Any]]]
 
 _PROBE_TIME = 0.5
+
+
+def takes_roots(server: Server) -> bool:
+    """The reference filesystem server would swap the folders that the user confined it to for our roots."""
+    words = " ".join((server.command, *server.args))
+    return not re.search(r"server-filesystem\S* +\S", words)
 
 
 async def cut_discovery_short(message: Any, send: Send) -> dict[str, Any]:
