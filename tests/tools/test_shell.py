@@ -83,6 +83,15 @@ async def test_cancelling_kills_the_whole_group(tmp_path):
     await until(lambda: not alive(pid))
 
 
+@pytest.mark.parametrize("steps", range(5))
+async def test_a_cancel_while_the_command_starts_is_prompt(tmp_path, steps):
+    task = asyncio.create_task(run_command("sleep 300 & wait", tmp_path, None))
+    for _ in range(steps):
+        await asyncio.sleep(0)
+    task.cancel()
+    await until(task.cancelled)
+
+
 async def test_the_group_dies_when_treadle_is_killed(tmp_path):
     program = (
         "import asyncio, sys, treadle.tools.process as p; asyncio.run(p.run_command(sys.argv[1], '.', None))"

@@ -17,7 +17,7 @@ from treadle.core.ports.tool import Subjects
 from treadle.tools.wrappers import Word, unwrapped
 
 _BASH = Language(tree_sitter_bash.language())
-_MAX_BYTES = 200_000  # to parse and to produce, for one line and the scripts inside it
+_MAX_BYTES = 50_000
 _MAX_DEPTH = 4
 _HARMLESS_FILES = {"/dev/null", "/dev/stdout", "/dev/stderr"}
 
@@ -34,7 +34,7 @@ class _Found:
     parts: list[str] = field(default_factory=list)
     aliases: list[str] = field(default_factory=list)
     unclear: bool = False
-    room: int = 5 * _MAX_BYTES
+    room: int = 5 * _MAX_BYTES  # bounds the work, since nested commands repeat each other's text
 
 
 def subjects_of(command: str) -> Subjects:

@@ -6,14 +6,18 @@ import re
 import shutil
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import IO, cast
 
 from treadle.tools.results import clean
+from treadle.tools.threads import in_thread
 
 TIMED_OUT = 124  # as timeout(1) says it
 NOT_STARTED = 127
+
+# The watcher's pipe arrives as standard error. It has the group's id before the command starts.
+_ANNOUNCE = ("/bin/sh", "-c", 'echo $$ >&2; exec "$@" 2>&1', "sh")
 
 _SECRET_NAME = re.compile(
     r"^(TREADLE|ANTHROPIC|OPENAI|AZURE_OPENAI|GEMINI|OPENROUTER)_"
@@ -38,34 +42,40 @@ async def run_command(
     command started is killed when it exits, times out or is cancelled.
     """
     argv = shell_argv(command) if isinstance(command, str) else command
-    with closing(_Group()) as group:
+    capture = _Capture(limit)
+    # Threads, because asyncio's own subprocesses can hang when a cancel lands while one is starting.
+    with _watcher() as lifeline:
         try:
-            transport, capture = await asyncio.get_running_loop().subprocess_exec(
-                lambda: _Capture(limit),
-                *group.prefix,
-                *argv,
+            process = subprocess.Popen(
+                [*_ANNOUNCE, *argv] if lifeline else argv,
+                bufsize=0,
                 cwd=cwd,
                 env=_environment() | dict(env or {}),
                 stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
-                stderr=group.stderr,
+                stdout=subprocess.PIPE,
+                stderr=lifeline or subprocess.STDOUT,
                 start_new_session=True,  # its own process group, with no terminal to prompt on
             )
         except (OSError, ValueError) as error:
             return NOT_STARTED, f"The command could not start: {error}"
-        with closing(transport):
-            try:
-                if stdin is not None:
-                    pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
-                    pipe.write(stdin)
-                    pipe.close()
-                in_time, _ = await asyncio.wait([capture.exited], timeout=timeout)
-            finally:
-                group.kill(transport.get_pid())
-                # A daemon that left the group may hold the pipe open for ever.
-                await asyncio.wait([capture.exited, capture.drained], timeout=1)
+        jobs = [
+            asyncio.create_task(job)
+            for job in (
+                in_thread(process.wait),
+                in_thread(capture.read, process),
+                in_thread(_feed, process, stdin),
+            )
+        ]
+        try:
+            in_time, _ = await asyncio.wait(jobs[:1], timeout=timeout)
+        finally:
+            _kill_group(process.pid)
+            await asyncio.wait(jobs, timeout=2)  # a daemon that left the group may hold a pipe for ever
+            for job in jobs:
+                job.cancel()
     if not in_time:
         return TIMED_OUT, f"{capture.text().rstrip()}\n[Killed after {timeout:g} s.]".lstrip("\n")
-    code = transport.get_returncode() or 0
+    code = process.returncode
     return code if code >= 0 else 128 - code, capture.text()
 
 
@@ -84,68 +94,56 @@ def _environment() -> dict[str, str]:
     }
 
 
-class _Group:
-    """Ends a command's process group, even after our own `kill -9`.
+@contextmanager
+def _watcher() -> Iterator[IO[bytes] | None]:
+    """A pipe to a process that reads a group's id, and kills that group if we die, even by `kill -9`."""
+    if os.name != "posix":
+        yield None
+        return
+    with subprocess.Popen(
+        ["/bin/sh", "-c", 'read -r id && { read -r _; kill -s KILL -- "-$id"; }'],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env={},
+        start_new_session=True,
+    ) as watcher:
+        try:
+            yield watcher.stdin
+        finally:
+            watcher.kill()
 
-    Before the command starts, its id goes down a pipe to a watcher. That pipe closes when we die.
-    """
 
-    def __init__(self) -> None:
-        self.prefix: Sequence[str] = ()
-        self.stderr: IO[bytes] | int | None = subprocess.STDOUT
-        self._watcher = None
-        if os.name == "posix":
-            self._watcher = subprocess.Popen(
-                ["/bin/sh", "-c", 'read -r id && { read -r _; kill -s KILL -- "-$id"; }'],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env={},
-                start_new_session=True,
-            )
-            self.prefix = ("/bin/sh", "-c", 'echo $$ >&2; exec "$@" 2>&1', "sh")
-            self.stderr = self._watcher.stdin
-
-    def kill(self, leader: int) -> None:
-        if self._watcher is None:
-            subprocess.run(["taskkill", "/F", "/T", "/PID", str(leader)], capture_output=True)
-            return
+def _kill_group(leader: int) -> None:
+    if os.name == "posix":
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(leader, signal.SIGKILL)
-        self._watcher.kill()
-
-    def close(self) -> None:
-        """If a cancel came before we learnt the id, the watcher does the killing."""
-        if self._watcher is not None:
-            with self._watcher, suppress(subprocess.TimeoutExpired):
-                try:
-                    self._watcher.communicate(timeout=1)
-                finally:
-                    self._watcher.kill()
+    else:
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(leader)], capture_output=True)
 
 
-class _Capture(asyncio.SubprocessProtocol):
+def _feed(process: "subprocess.Popen[bytes]", data: bytes | None) -> None:
+    if process.stdin and data is not None:
+        with suppress(OSError), process.stdin as pipe:  # the command need not read it
+            rest = memoryview(data)
+            while rest:
+                rest = rest[os.write(pipe.fileno(), rest) :]
+
+
+class _Capture:
     def __init__(self, limit: int) -> None:
-        loop = asyncio.get_running_loop()
-        self.exited: asyncio.Future[None] = loop.create_future()
-        self.drained: asyncio.Future[None] = loop.create_future()
         self._half = max(limit // 2, 1)
         self._head, self._tail = bytearray(), bytearray()
         self._size = 0
 
-    def pipe_data_received(self, fd: int, data: bytes) -> None:
-        self._size += len(data)
-        room = self._half - len(self._head)
-        self._head += data[:room]
-        self._tail += data[room:]
-        del self._tail[: -self._half]
-
-    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
-        if fd == 1:
-            self.drained.set_result(None)
-
-    def process_exited(self) -> None:
-        self.exited.set_result(None)
+    def read(self, process: "subprocess.Popen[bytes]") -> None:
+        with cast(IO[bytes], process.stdout) as pipe:
+            while data := pipe.read(65536):
+                self._size += len(data)
+                room = self._half - len(self._head)
+                self._head += data[:room]
+                self._tail += data[room:]
+                del self._tail[: -self._half]
 
     def text(self) -> str:
         dropped = self._size - len(self._head) - len(self._tail)

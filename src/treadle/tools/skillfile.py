@@ -98,7 +98,7 @@ def _front_matter(text: str, file: Path, lines_before: int) -> dict[str, Any]:
 
     if len(text) > _MAX_FRONT:
         raise ConfigError(f"{file}: its front matter is longer than {_MAX_FRONT:,} characters.")
-    text = text.replace("\t", "  ")
+    text = text.replace("\t", "  ").replace("\xa0", " ")
     # Other clients take `description: Use when: ...`, which is not YAML.
     quoted = _BARE_VALUE.sub(
         lambda pair: f"{pair[1]}: {json.dumps(pair[2].strip(), ensure_ascii=False)}", text
