@@ -7,7 +7,7 @@ from treadle.core.events import CallFinished
 from treadle.core.messages import Call, Status, Text
 from treadle.core.outcomes import RequestKind, Waiting
 from treadle.core.state import ASK_HUMAN, Slot, State
-from treadle.core.steps import Append, Execute, Gate, Join, Step, Stop, Wait
+from treadle.core.steps import Abandon, Append, Execute, Gate, Join, Step, Stop, Wait
 
 NEVER_STARTED = "This call never started, so it had no effects."
 MAY_HAVE_RUN = "This call started and was interrupted. It may have had effects: check before you repeat it."
@@ -15,6 +15,8 @@ MAY_HAVE_RUN = "This call started and was interrupted. It may have had effects: 
 
 def advance(state: State) -> Step:
     slots = [slot for slot in state.batch.values() if slot.phase != "finished"]
+    if abandoned := [_abandoned(slot) for slot in slots if slot.abandoned]:
+        return Abandon(abandoned)
     for slot in slots:
         if (result := _result_without_running(slot)) is not None:
             return Append(result)
@@ -70,12 +72,16 @@ def _ready(slots: list[Slot], *, hold_approved: bool) -> list[Call]:
     return ready
 
 
+def _abandoned(slot: Slot) -> CallFinished:
+    if slot.phase == "new":
+        return CallFinished(slot.call.id, (Text(NEVER_STARTED),), "skipped")
+    return CallFinished(slot.call.id, (Text(MAY_HAVE_RUN),), "unknown")
+
+
 def _result_without_running(slot: Slot) -> CallFinished | None:
     def result(status: Status, text: str) -> CallFinished:
         return CallFinished(slot.call.id, (Text(text),), status)
 
-    if slot.abandoned:
-        return result("skipped", NEVER_STARTED) if slot.phase == "new" else result("unknown", MAY_HAVE_RUN)
     if slot.verdict == "deny":
         return result("denied", f"Denied by {slot.by}. The call did not run. Do not try to get around this.")
     if slot.request is None or slot.decided is None:

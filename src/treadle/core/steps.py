@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from treadle.core.events import Event
+from treadle.core.events import CallFinished, Event
 from treadle.core.messages import Call
 from treadle.core.outcomes import Outcome, Request
 
@@ -29,6 +29,12 @@ class Execute(Struct, frozen=True):
     """Start these calls, side by side."""
 
     calls: list[Call]
+
+
+class Abandon(Struct, frozen=True):
+    """Close calls that a new message has taken the place of, and any sub-agents that they left behind."""
+
+    results: list[CallFinished]
 
 
 class Join(Struct, frozen=True):
@@ -61,4 +67,4 @@ class Stop(Struct, frozen=True):
     outcome: Outcome[Any]
 
 
-Step = Append | AskModel | Gate | Execute | Join | Compact | SumUp | Check | Wait | Stop
+Step = Append | AskModel | Gate | Execute | Abandon | Join | Compact | SumUp | Check | Wait | Stop

@@ -113,7 +113,7 @@ async def _function(function: Callable[..., Any], answer: Any) -> str | None:
 async def _needs_review(agent: "Agent[Any]", text: str, answer: Any, workspace: Path) -> bool:
     review = agent.review
     if isinstance(review, Review):
-        if review.matches is not None and await in_thread(re.compile(review.matches).findall, text):
+        if review.matches is not None and re.search(review.matches, text):
             return True
         return bool(review.unless and await _command(review.unless, text, workspace, agent.limits.tool_time))
     if not callable(review):

@@ -79,7 +79,7 @@ class Driver:
     def _has_work(self) -> bool:
         outcome = self.state.outcome
         if self.agent is None:
-            return outcome is None or isinstance(outcome, Waiting)
+            return outcome is None or isinstance(outcome, Waiting) or bool(self.state.requests)
         if any(isinstance(letter.event, e.Said) for letter in self.journal.mail):
             return True
         ended = outcome is not None and not isinstance(outcome, Waiting)
@@ -117,6 +117,10 @@ class Driver:
     async def _perform(self, step: steps.Step, kit: Kit) -> Waiting | None:
         journal = self.journal
         match step:
+            case steps.Abandon(results):
+                await tree.close_descendants(self)
+                for result in results:
+                    journal.record(result)
             case steps.Append(event):
                 journal.record(event)
             case steps.Gate(calls):
@@ -203,7 +207,7 @@ class Driver:
             # Its tools never started. Another process must still be able to find its agent.
             self.journal.record(e.Configured(Setup(limits=agent.limits, origin=agent.origin)))
         if isinstance(outcome, (Cancelled, Done)) and (state.batch or state.charged):
-            await tree.cancel_descendants(self.host, state.run)
+            await tree.close_descendants(self)
         if not isinstance(outcome, Done):
             outcome = replace(outcome, partial=outcome.partial or state.task.text or None)
         totals = {"run": state.run, "agent": state.start.agent, "turns": state.turns, "usage": state.usage}

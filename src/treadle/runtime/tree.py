@@ -141,8 +141,12 @@ async def cancel(host: Host, run: str, by: str = "") -> None:
         await Driver(await Journal.claim(host, run), None).drive()
 
 
-async def cancel_descendants(host: Host, run: str) -> None:
-    """Those that were running stopped with their calls. This is for the parked and the crashed."""
-    for child in await host.store.descendants(run):
-        if child.parent == run and (child.outcome is None or isinstance(child.outcome, Waiting)):
-            await cancel(host, child.run, "its parent")
+async def close_descendants(driver: "Driver") -> None:
+    """Cancel the parked and the crashed, which nothing will now resume, and count what they had used."""
+    state, store = driver.state, driver.host.store
+    for each in reversed(await store.descendants(state.run)):
+        if each.outcome is None or isinstance(each.outcome, Waiting) or each.requests:
+            await cancel(driver.host, each.run, "its parent")
+            each = await store.summary(each.run)
+        if each.parent == state.run and state.charged.get(each.run) != each.usage:
+            driver.journal.record(Charged(each.run, each.usage))

@@ -110,7 +110,8 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _parse(front: str, path: Path, before: int) -> Any:
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     if len(front) > LARGEST_FRONT_MATTER:
         raise ConfigError(f"{path}: the front matter is longer than {LARGEST_FRONT_MATTER:,} characters.")
