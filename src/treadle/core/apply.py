@@ -62,7 +62,7 @@ def unfold(events: Sequence[e.Event]) -> Iterator[tuple[State, e.Event]]:
         apply(state, event)
 
 
-_STANDSTILL = (e.Stopped, e.Resumed, e.Configured, e.Noted, e.Woken, e.Charged)
+_STANDSTILL = (e.Stopped, e.Resumed, e.Forked, e.Configured, e.Noted, e.Woken, e.Charged)
 
 
 def _ends_a_wait(event: e.Event) -> bool:
@@ -109,6 +109,14 @@ def _resumed(state: State, event: e.Resumed) -> None:
             slot.phase, slot.parked = "lost", None
         elif slot.phase == "new":
             slot.verdict = None  # today's rules decide
+
+
+def _forked(state: State, event: e.Forked) -> None:
+    state.granted.clear()
+    state.check = state.review = state.reviewed = None
+    for slot in state.batch.values():
+        slot.request = slot.decided = None
+    _rewrite(state, state.messages)
 
 
 def _stopped(state: State, event: e.Stopped) -> None:
@@ -409,6 +417,7 @@ def _make_room(state: State, upto: int, head: list[Message]) -> None:
 _TRANSITIONS: dict[type[e.Event], Callable[[State, Any], None]] = {
     e.Configured: _configured,
     e.Resumed: _resumed,
+    e.Forked: _forked,
     e.Stopped: _stopped,
     e.CancelRequested: _cancel_requested,
     e.Charged: _charged,

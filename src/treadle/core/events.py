@@ -36,6 +36,13 @@ class Resumed(_Event, frozen=True, tag="resumed"):
     """A new driver took the run. Calls that were running are now lost."""
 
 
+class Forked(_Event, frozen=True, tag="forked"):
+    """All before this was copied from another run, up to its turn `turn`. No approval outlives it."""
+
+    run: str
+    turn: int
+
+
 class Said(_Event, frozen=True, tag="said"):
     """A person's message. The model sees it at its next turn."""
 
@@ -172,7 +179,7 @@ class Stopped(_Event, frozen=True, tag="stopped"):
 Event = (
     Started | Configured | Resumed | Said | Noticed | Replied | ModelFailed | Gated | Requested | Decided
     | CallStarted | CallFinished | CallParked | Delegated | Charged | Capped | Woken | CancelRequested
-    | Cleared | Compacted | SummedUp | Checked | Noted | Stopped
+    | Cleared | Compacted | SummedUp | Checked | Noted | Stopped | Forked
 )  # fmt: skip
 
 

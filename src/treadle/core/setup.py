@@ -34,6 +34,14 @@ class Origin(Record, frozen=True):
     options: dict[str, Any] = {}  # noqa: RUF012
 
 
+class Offer(Record, frozen=True):
+    """What MCP servers, or a user's own toolset, added to a setup. Replay has it without starting them."""
+
+    source: str
+    instructions: str = ""
+    tools: tuple[str, ...] = ()
+
+
 class Setup(Record, frozen=True):
     models: tuple[str, ...] = ()
     instructions: str = ""
@@ -45,3 +53,4 @@ class Setup(Record, frozen=True):
     checked: bool = False  # `done_when` must pass
     flow: Flow | None = None
     origin: Origin | None = None  # None for an agent that exists only in a program
+    offers: tuple[Offer, ...] = ()

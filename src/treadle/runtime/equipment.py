@@ -14,8 +14,8 @@ from treadle.core.errors import ConfigError, ToolError
 from treadle.core.events import CallFinished, Checked, Gated, Noted
 from treadle.core.messages import Call, Reply, ToolSpec, View
 from treadle.core.ports.model import Emit, Model
-from treadle.core.ports.tool import Arguments, Context, Output, Site, Subjects, Tool, Toolbox
-from treadle.core.setup import Setup
+from treadle.core.ports.tool import Arguments, Context, Output, Site, Subjects, Tool, Toolbox, Toolset
+from treadle.core.setup import Offer, Setup
 from treadle.core.text import suggest
 from treadle.models import Router, connect
 from treadle.runtime import answers, gate, own_tools, tree
@@ -133,6 +133,11 @@ class Equipment:
             checked=agent.done_when is not None,
             flow=agent.parts.flow,
             origin=agent.origin,
+            offers=tuple(
+                Offer(_name(toolset), box.instructions, tuple(tool.spec.name for tool in box.tools))
+                for toolset, box in zip(agent.parts.toolsets, self._boxes, strict=True)
+                if not is_built_in(toolset)
+            ),
         )
         # As it will read from the journal, so that an unchanged agent compares equal after a restart.
         return tools, msgspec.json.decode(msgspec.json.encode(self._driver.host.scrub(setup)), type=Setup)
@@ -155,6 +160,15 @@ class Equipment:
 
     async def check(self, text: str) -> Checked:
         return await answers.check(self._agent, text, Path(self._driver.state.start.workspace))
+
+
+def is_built_in(toolset: Toolset) -> bool:
+    """Opening one of these starts nothing."""
+    return type(toolset).__module__.rpartition(".")[0] == "treadle.tools"
+
+
+def _name(toolset: Toolset) -> str:
+    return str(getattr(toolset, "name", type(toolset).__name__))
 
 
 def idle_rules(permissions: rules.Permissions, specs: Iterable[ToolSpec]) -> Iterator[str]:

@@ -32,6 +32,13 @@ class Journal:
         return cls(host, state, None, [Mail(-1, event) for event in first])
 
     @classmethod
+    def inherited(cls, host: Host, past: list[Event], *first: Event) -> "Journal":
+        """`new`, for a run that begins with a copy of another's events."""
+        journal = cls(host, fold(past), None, [Mail(-1, event) for event in first])
+        journal._unwritten = list(past)
+        return journal
+
+    @classmethod
     async def claim(cls, host: Host, run: str) -> "Journal":
         lease, mail = await host.store.claim(run)
         try:

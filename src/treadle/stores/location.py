@@ -34,6 +34,11 @@ def open_store(location: Location = None) -> SqlStore:
     return _stores.get(place) or _stores.setdefault(place, SqlStore(_database(place)))
 
 
+def private_store() -> SqlStore:
+    """An empty store in memory that, unlike `:memory:`, nothing else in this process can reach."""
+    return SqlStore(SQLite(None))
+
+
 def _resolve(location: Location) -> str:
     place = os.fspath(location or os.environ.get("TREADLE_STORE") or data_dir() / "journal.db")
     if place == MEMORY:

@@ -26,6 +26,10 @@ class MCP:
         self._boxes: dict[tuple[asyncio.AbstractEventLoop, Path], Box] = {}
 
     def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def name(self) -> str:
         return f"MCP({', '.join(server.name for server in self._config.servers)})"
 
     @property
