@@ -48,6 +48,8 @@ def parse(text: str, where: object) -> Any:
 def _fix(problem: str, found: str) -> str:
     if found and found in "'\u2018\u2019\u201c\u201d":
         return 'Use straight double quotes (").'
+    if found == "`":
+        return "Remove the Markdown fence around it."
     if "escape" in problem:
         return "Write each backslash twice."
     return "Look for a missing comma, quote or bracket here or just before."
