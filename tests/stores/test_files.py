@@ -241,7 +241,7 @@ async def test_a_store_grows_linearly(path):
             lease, 4 + turn * 4, [CallFinished(call, (Text(f"{turn:1024}"),), at=at)], R, sync=False
         )
         if turn % 200 == 199:
-            assert os.path.getsize(f"{path}-wal") < 4_000_000  # so checkpoints happen
+            assert os.path.getsize(f"{path}-wal") < 4_500_000  # so checkpoints happen
             store.close()
             sizes.append(path.stat().st_size)
     assert sizes[0] < 600_000

@@ -16,6 +16,7 @@ from treadle.models import Price
 from treadle.runtime import launch
 from treadle.runtime.answers import Review
 from treadle.runtime.blocking import block_on
+from treadle.runtime.duties import Duties, NextRun, Rate, Target, Trigger, duties_of
 from treadle.runtime.gate import Policy
 from treadle.runtime.host import Update
 from treadle.runtime.launch import DriveOptions, StartOptions
@@ -79,15 +80,25 @@ class Agent(Generic[T]):
     pipeline: Sequence["Agent[Any]"] = ()
     peers: Peers | None = None
 
+    # For `treadle serve`. Entries are mappings, as in a file.
+    triggers: Sequence[Mapping[str, Any] | Trigger] = field(default=(), repr=False)
+    rate: Mapping[str, Any] | Rate | None = None
+    deliver: Sequence[Mapping[str, Any] | Target] = field(default=(), repr=False)
+    notify: Sequence[Mapping[str, Any] | Target] = field(default=(), repr=False)
+    next_run: bool | Mapping[str, Any] | NextRun = False
+
     secrets: Sequence[str] = field(default=(), repr=False)  # values to keep out of journals and prompts
 
     parts: Parts = field(init=False, repr=False)  # for the runtime: what the fields above stand for
+    duties: Duties = field(init=False, repr=False)  # the same, for the service
     origin: Origin | None = field(init=False, repr=False, default=None)  # set by `load`
 
     def __post_init__(self) -> None:
         for name, value in checked_fields(self).items():
             object.__setattr__(self, name, value)
         object.__setattr__(self, "parts", parts_of(self))
+        object.__setattr__(self, "duties", duties_of(self))
+        object.__setattr__(self, "secrets", tuple(dict.fromkeys([*self.secrets, *self.duties.secrets])))
 
     @staticmethod
     def load(path: FilePath) -> "Agent[Any]":

@@ -12,6 +12,7 @@ from treadle.core.outcomes import Done, Failed, Outcome
 from treadle.core.ports.tool import Arguments, Context, Output, Tool
 from treadle.core.state import ASK_HUMAN, DISPATCH, RECALL
 from treadle.core.text import suggest
+from treadle.runtime import next_run
 from treadle.runtime.recall import recall
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ def for_run(driver: "Driver", agent: "Agent[Any]") -> list[Tool]:
     tools = [_dispatch(agent.parts.team, in_flow=agent.parts.flow is not None)] if agent.parts.team else []
     if agent.parts.flow is None and not any(tool.spec.name == RECALL for tool in agent.parts.functions):
         tools.append(msgspec.structs.replace(_RECALL, call=partial(recall, driver)))
+    if agent.duties.next_run is not None and agent.parts.flow is None:
+        tools += next_run.tools(agent.duties.next_run, driver.state.start.labels)
     flow = driver.parent.state.setup.flow if driver.parent is not None else None
     if flow is not None and flow.accept == agent.name:
         tools.append(_ACCEPT)

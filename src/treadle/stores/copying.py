@@ -14,6 +14,7 @@ from treadle.stores.sqlite_file import connect
 _PAGE = 200
 # What belongs to a run moves with it, in one transaction. The value is the column that names the run.
 _OF_A_RUN = {"runs": "id", "entries": "run", "blob_uses": "run", "mail": "run", "requests": "run"}
+_OF_A_RUN |= dict.fromkeys(["arrivals", "tended", "endings", "outbox"], "run")
 
 
 class _Table(NamedTuple):
@@ -108,4 +109,5 @@ def _tables() -> list[_Table]:
         return [
             _Table(name, columns(name, "ORDER BY cid"), columns(name, "WHERE pk ORDER BY pk"))
             for (name,) in empty.run("SELECT name FROM sqlite_master WHERE type = 'table'")
+            if name != "workers"  # processes, which do not move with their store
         ]

@@ -9,7 +9,7 @@ from treadle.core.errors import NotFound, RunBusy, RunLost, StoreError
 from treadle.core.events import FORMAT, Decided, Event
 from treadle.core.ports.store import Lease, Mail
 from treadle.core.summary import Summary
-from treadle.stores import codec, requests
+from treadle.stores import codec, endings, requests
 from treadle.stores.codec import Packed
 from treadle.stores.database import Connection, Leases
 
@@ -107,6 +107,7 @@ def _record(connection: Connection, run: str, length: int, entry: Entry, asking:
         body = codec.keep(connection, run, entry.packed_events)
         connection.run("INSERT INTO entries VALUES (?, ?, ?, ?)", run, length, FORMAT, body)
     requests.follow(connection, entry.summary, entry.events, asking)
+    endings.follow(connection, entry.summary, entry.events, length)
 
 
 def post(connection: Connection, letters: Mapping[str, Event]) -> dict[str, int]:

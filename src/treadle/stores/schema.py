@@ -38,6 +38,38 @@ MIGRATIONS: list[tuple[str, ...]] = [
             scope {text} NOT NULL, key {text} NOT NULL, saved {real} NOT NULL, note {text} NOT NULL,
             PRIMARY KEY (scope, key))""",
     ),
+    (  # The service.
+        """CREATE TABLE workers (
+            id {text} NOT NULL, agent {text} NOT NULL, token {text} NOT NULL, since {real} NOT NULL,
+            PRIMARY KEY (id, agent))""",
+        # One row for each message that was admitted. `digest` is of its content.
+        """CREATE TABLE arrivals (
+            id {text} NOT NULL PRIMARY KEY, run {text} NOT NULL, agent {text} NOT NULL, at {real} NOT NULL,
+            digest {text} NOT NULL)""",
+        "CREATE INDEX arrivals_by_agent ON arrivals (agent, at)",
+        "CREATE INDEX arrivals_by_run ON arrivals (run)",
+        "CREATE TABLE gates (agent {text} NOT NULL PRIMARY KEY)",  # rows to lock
+        # The runs that a service started, and how much of their cost is in `spend`.
+        "CREATE TABLE tended (run {text} NOT NULL PRIMARY KEY, cost {real} NOT NULL)",
+        """CREATE TABLE spend (
+            agent {text} NOT NULL, day {int} NOT NULL, cost {real} NOT NULL, PRIMARY KEY (agent, day))""",
+        # Outcomes that no service has acted on yet.
+        """CREATE TABLE endings (
+            run {text} NOT NULL, seq {int} NOT NULL, agent {text} NOT NULL, at {real} NOT NULL,
+            PRIMARY KEY (run, seq))""",
+        "CREATE INDEX endings_in_order ON endings (at, seq)",
+        """CREATE TABLE outbox (
+            id {text} NOT NULL PRIMARY KEY, run {text} NOT NULL, agent {text} NOT NULL, type {text} NOT NULL,
+            target {text} NOT NULL, place {int} NOT NULL, label {text} NOT NULL, created {real} NOT NULL,
+            due {real} NOT NULL, state {text} NOT NULL, attempts {int} NOT NULL, error {text},
+            body {bytes} NOT NULL)""",
+        "CREATE INDEX outbox_by_run ON outbox (run)",
+        "CREATE INDEX outbox_by_state ON outbox (state, agent, due)",
+        "CREATE INDEX outbox_by_age ON outbox (created)",
+        """CREATE TABLE timers (
+            id {text} NOT NULL PRIMARY KEY, agent {text} NOT NULL, due {real} NOT NULL, body {bytes})""",
+        "CREATE INDEX timers_by_agent ON timers (agent, due)",
+    ),
 ]
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from treadle.core.events import Decided, Event
 from treadle.core.summary import Summary
-from treadle.stores import codec, journal, requests
+from treadle.stores import codec, endings, journal, requests
 from treadle.stores.database import Connection, Database, Leases, batches, marks
 
 _BATCH = 50  # runs in one transaction, so that live runs can write between them
@@ -37,7 +37,9 @@ def _prune(
 
 
 def _finished_tree(connection: Connection, leases: Leases, root: str, before: float) -> list[str]:
-    """Every run of the tree, or none if any is recent, unfinished, driven or has mail."""
+    """Every run of the tree, or none if any is recent, unfinished, driven, has mail or is undelivered."""
+    if endings.owed(connection, root):
+        return []
     rows = connection.run(
         "SELECT id, updated, outcome, token, EXISTS (SELECT 1 FROM mail WHERE run = runs.id)"
         " FROM runs WHERE id = ? OR root = ?",
@@ -61,8 +63,9 @@ def _delete(connection: Connection, runs: Sequence[str]) -> None:
         "DELETE FROM blobs WHERE hash = ? AND NOT EXISTS (SELECT 1 FROM blob_uses WHERE hash = blobs.hash)",
         set(used),
     )
-    for table, column in (("entries", "run"), ("requests", "run"), ("runs", "id")):
-        connection.run(f"DELETE FROM {table} WHERE {column} IN {marks(runs)}", *runs)
+    for table in ("entries", "requests", "arrivals", "tended", "outbox"):
+        connection.run(f"DELETE FROM {table} WHERE run IN {marks(runs)}", *runs)
+    connection.run(f"DELETE FROM runs WHERE id IN {marks(runs)}", *runs)
 
 
 async def rebuild(database: Database, summarise: Callable[[Sequence[Event]], Summary]) -> int:

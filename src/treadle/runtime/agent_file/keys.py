@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from treadle.core.errors import ConfigError
 from treadle.core.messages import Settings
 from treadle.models import Price
-from treadle.runtime import parts
+from treadle.runtime import duties, parts
 from treadle.runtime.agent import Agent, Peers
 from treadle.runtime.agent_file.document import read_text
 from treadle.tools.python import load_function
@@ -112,6 +113,13 @@ def _peers(value: object, place: Place) -> Peers:
     return Peers(_agents(peers.agents, place), peers.rounds, peers.accept)
 
 
+def _targets(value: object, place: Place, key: str) -> list[duties.Target]:
+    return [
+        replace(each, file=str(place.path(each.file))) if isinstance(each, duties.ToFile) else each
+        for each in duties.targets(value, key)
+    ]
+
+
 KEYS: dict[str, Callable[[Any, Place], object]] = {
     "name": _text,
     "description": _text,
@@ -133,5 +141,10 @@ KEYS: dict[str, Callable[[Any, Place], object]] = {
     "agents": _agents,
     "pipeline": _agents,
     "peers": _peers,
+    "triggers": lambda value, place: duties.triggers(value),
+    "rate": lambda value, place: duties.rate(value),
+    "deliver": lambda value, place: _targets(value, place, "deliver"),
+    "notify": lambda value, place: _targets(value, place, "notify"),
+    "next_run": lambda value, place: duties.next_run(value) or False,
     "secrets": lambda value, place: [_text(item, place) for item in parts.listed(value)],
 }

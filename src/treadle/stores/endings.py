@@ -1,0 +1,53 @@
+"""The outcomes of a service's runs. Each is noted in the transaction that records it, whoever the driver is.
+
+So no crash can come between an outcome and what must follow it: its delivery, its notice and its cost.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from treadle.core.events import Event, Stopped
+from treadle.core.summary import Summary
+from treadle.stores.database import Connection, marks
+
+DAY = 86400
+
+
+class Ending(NamedTuple):
+    run: str
+    seq: int  # of the `Stopped` event
+    agent: str
+
+
+def follow(connection: Connection, summary: Summary, events: Sequence[Event], length: int) -> None:
+    first = length - len(events) + 1
+    stops = [seq for seq, event in enumerate(events, first) if isinstance(event, Stopped)]
+    run, agent = summary.run, summary.agent
+    if not stops or not (tended := connection.run("SELECT cost FROM tended WHERE run = ?", run)):
+        return
+    connection.run_many(
+        "INSERT INTO endings VALUES (?, ?, ?, ?)", [(run, seq, agent, summary.updated) for seq in stops]
+    )
+    if (more := (summary.usage.cost or 0) - tended[0][0]) > 0:
+        connection.run("UPDATE tended SET cost = ? WHERE run = ?", summary.usage.cost, run)
+        connection.run(
+            "INSERT INTO spend VALUES (?, ?, ?)"
+            " ON CONFLICT (agent, day) DO UPDATE SET cost = spend.cost + excluded.cost",
+            *(agent, int(summary.updated // DAY), more),
+        )
+
+
+def unsettled(connection: Connection, agents: Sequence[str], limit: int) -> list[Ending]:
+    sql = f"SELECT run, seq, agent FROM endings WHERE agent IN {marks(agents)} ORDER BY at, seq LIMIT ?"
+    return [Ending(*row) for row in connection.run(sql, *agents, limit)]
+
+
+def settle(connection: Connection, ending: Ending) -> bool:
+    """True for exactly one caller."""
+    return bool(connection.run("DELETE FROM endings WHERE run = ? AND seq = ? RETURNING 1", *ending[:2]))
+
+
+def owed(connection: Connection, run: str) -> bool:
+    """Whether anything about this run is still to be sent."""
+    pending = "SELECT 1 FROM outbox WHERE run = ? AND state || '' = 'pending'"
+    return bool(connection.run(f"SELECT 1 FROM endings WHERE run = ? UNION {pending}", run, run))
