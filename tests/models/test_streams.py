@@ -12,7 +12,7 @@ from support.wire_requests import Seen
 from support.wire_views import answered, ask, question
 
 from treadle.core.errors import ModelError
-from treadle.core.messages import Opaque, Thought
+from treadle.core.messages import Opaque, Settings, Thought
 from treadle.models import anthropic, chat, gemini, responses, sse
 from treadle.models.wire import Target
 
@@ -237,6 +237,12 @@ async def test_a_failure_behind_a_200_is_a_failure(wire, once, name, body, fault
     with pytest.raises(ModelError) as caught:
         await ask(MODELS[name])
     assert caught.value.fault == fault
+
+
+@pytest.mark.parametrize(("written", "stop"), [(19, "tools"), (20, "truncated")])
+async def test_a_completed_response_that_used_the_whole_limit_was_cut(wire, written, stop):
+    wire.add(call("add").but(usage=(100, written)))
+    assert (await ask(MODELS["responses"], question(settings=Settings(max_tokens=20)))).stop == stop
 
 
 PLAIN = {

@@ -33,7 +33,7 @@ class Remote:
         try:
             reader = wire.reader(target, emit)
             await self.route.post(wire.encode(target, view), wire.headers(target, view), reader)
-            return _counted(reader.reply(), view)
+            return _counted(_within_limit(reader.reply(), view), view)
         except ModelError as error:
             message = f"{self.name}: {error}{self._advice(error)}"
             for secret in self.secrets:  # servers quote a key that they reject
@@ -52,6 +52,13 @@ class Remote:
         if isinstance(error, NotServed):
             return f" Check the model's name, and the base URL ({self.endpoint.host})."
         return ""
+
+
+def _within_limit(reply: Reply, view: View) -> Reply:
+    """llama.cpp's Responses endpoint calls a reply "completed" even when the output limit cut it."""
+    if reply.raw_stop == "completed" and reply.usage.output_tokens == view.settings.max_tokens:
+        return replace(reply, stop="truncated")
+    return reply
 
 
 def _counted(reply: Reply, view: View) -> Reply:
