@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from treadle.core.rules import Permissions
     from treadle.core.setup import Limits
     from treadle.models import Price
+    from treadle.replay.export import export
+    from treadle.replay.fork import fork
     from treadle.runtime.agent import Agent, Peers
     from treadle.runtime.answers import Review
     from treadle.runtime.host import Update
@@ -53,6 +55,8 @@ _HOMES = {
     "core.rules": "Permissions",
     "core.setup": "Limits",
     "models": "Price",
+    "replay.export": "export",
+    "replay.fork": "fork",
     "runtime.agent": "Agent Peers",
     "runtime.answers": "Review",
     "runtime.host": "Update",
@@ -64,7 +68,7 @@ __all__ = [
     "Agent", "AlreadyDecided", "Cancelled", "ConfigError", "Context", "Decision", "Done", "Expired", "Failed",
     "Incomplete", "Limited", "Limits", "Media", "Model", "ModelError", "NotFound", "Outcome", "Peers",
     "Permissions", "Price", "Refused", "Request", "Review", "RunBusy", "Runs", "Settings", "StoreError",
-    "ToolError", "TreadleError", "Update", "Usage", "Waiting", "events", "messages", "tool",
+    "ToolError", "TreadleError", "Update", "Usage", "Waiting", "events", "export", "fork", "messages", "tool",
 ]  # fmt: skip
 
 

@@ -4,6 +4,7 @@ from treadle.cli import words
 from treadle.cli.ink import Line, Span, Style, block, dim
 from treadle.core import events as e
 from treadle.core.messages import Call, Reply, Thought
+from treadle.core.outcomes import Decision
 from treadle.core.text import shorten
 
 GUTTER = (dim("  │ "),)
@@ -28,12 +29,13 @@ class Narrator:
         self.running: dict[str, float] = {}  # and since when
         self._columns, self._full, self._now = columns, full, 0.0
         self._whole = columns is None
+        self._steered = False  # a message from now on was not typed by whoever watches
 
     def tell(self, event: e.Event) -> list[Line]:
         before, self._now = self._now, event.at
         match event:
             case e.Replied(reply):
-                self.turn += 1
+                self.turn, self._steered = self.turn + 1, True
                 self.calls = {call.id: call for call in reply.calls}
                 took = words.dotted(words.tokens(reply.usage), words.span_of(event.at - before))
                 return [[Span(f"turn {self.turn}", "bold"), dim(f" · {took}")]]
@@ -47,6 +49,7 @@ class Narrator:
                 self.running.pop(call, None)
             case e.Resumed() | e.Stopped():
                 self.running.clear()
+                self._steered = False
         return self._aside(event)
 
     def text(self, reply: Reply) -> list[Line]:
@@ -88,31 +91,27 @@ class Narrator:
                 return _note(f"told the model: {self._fit(text, 20)}")
             case e.ModelFailed("overflow", message):
                 return _note(message, "yellow")
+            case e.Forked(run, turn):
+                return _note(f"Forked from run {run} at turn {turn}.")
             case e.Cleared():
                 return _note("Cleared old results from the context, to make room.")
             case e.Compacted(upto, summary):
                 return _note(f"Summarised {words.count(upto, 'message')}: {self._fit(summary, 30)}")
             case e.Checked(failure) if failure is not None:
                 return _note(self._fit(failure, 4), "yellow")
-            case e.Decided(request, None):
-                return _note(f"Request {request} expired.", "yellow")
+            case e.Decided(request, decision):
+                return _note(f"request {request}: {_decided(decision)}")
+            case e.Said(content) if self._whole or self._steered:
+                return block(self._fit(words.content(content), 2), "bold", [Span("> ", "cyan")])
         return self._detail(event) if self._whole else []
 
     def _detail(self, event: e.Event) -> list[Line]:
         """What someone who watches the run knows already, or reads in its outcome."""
         match event:
-            case e.Said(content):
-                return block(words.content(content), "bold", [Span("> ", "cyan")])
             case e.Gated(call, verdict, by) if verdict != "allow" and call in self.calls:
                 return _note(f"{self.calls[call].tool}: {verdict}, by {by}")
             case e.Requested(request):
                 return _note(f"{request.kind} {request.id}: {shorten(request.text, 200)}", "yellow")
-            case e.Decided(request, decision) if decision is not None:
-                how = (
-                    f"{decision.verb}{' always' * decision.always}{f' to {decision.to}' * bool(decision.to)}"
-                )
-                why = f": {decision.text}" if decision.text else ""
-                return _note(f"{how} {request}, by {decision.by or 'a person'}{why}", "yellow")
             case e.ModelFailed(_, message):
                 return _note(message, "red")
             case e.SummedUp(text):
@@ -127,6 +126,14 @@ class Narrator:
 
     def _fit(self, text: str, used: int) -> str:
         return text if self._columns is None else shorten(text, max(20, self._columns - used))
+
+
+def _decided(decision: Decision | None) -> str:
+    if decision is None:
+        return "expired"
+    how = [decision.verb, "always" * decision.always, f"to {decision.to}" if decision.to else ""]
+    said = f"{' '.join(filter(None, how))}, by {decision.by or 'a person'}"
+    return f"{said}: {decision.text}" if decision.text and decision.verb != "answer" else said
 
 
 def _note(text: str, style: Style = "dim") -> list[Line]:

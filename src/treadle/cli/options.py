@@ -120,13 +120,13 @@ def merged(recorded: Origin | None, given: Origin) -> Origin | None:
     return Origin(given.file or recorded.file, old | new | {key: each for key, each in both.items() if each})
 
 
-def load(origin: Origin) -> "Agent[Any]":
+def load(origin: Origin, *, lenient: bool = False) -> "Agent[Any]":
     """Loading runs the user's tool files, and what they print must not reach standard output."""
     from treadle.cli import output
     from treadle.runtime import agent_file
 
     output.reserve()
-    return agent_file.load(origin)
+    return agent_file.load(origin, lenient=lenient)
 
 
 def command_line(*words: str) -> str:

@@ -17,6 +17,7 @@ from treadle.core.messages import (
     Text,
     ToolSpec,
     User,
+    View,
 )
 from treadle.core.state import State
 
@@ -47,6 +48,10 @@ def of_message(message: Message) -> float:
         elif isinstance(part, Opaque):
             total += of_text(part.data) / 2  # much of it is a signature, which is not counted
     return total
+
+
+def of_view(view: View) -> float:
+    return of_text(view.instructions) + of_tools(view.tools) + sum(map(of_message, view.messages))
 
 
 def estimate(state: State) -> float:

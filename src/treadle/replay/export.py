@@ -37,7 +37,7 @@ class _Header(msgspec.Struct, tag_field="treadle", tag="export"):
 
 async def export(run: FilePath, path: FilePath, *, redact: Patterns = (), store: Location = None) -> None:
     """Write the tree of a run, or of an exported file, without secrets or what `redact` matches."""
-    write(await load(run, store), path, redact)
+    write(await load(run, store), path, redact, store)
 
 
 def is_file(source: FilePath) -> bool:
@@ -53,9 +53,13 @@ async def load(source: FilePath, store: Location = None) -> Journals:
     return await opened.journals((await opened.summary(os.fspath(source))).root)
 
 
-def write(journals: Mapping[str, Sequence[e.Event]], path: FilePath, redact: Patterns = ()) -> None:
-    """The file appears whole or not at all."""
+def write(
+    journals: Mapping[str, Sequence[e.Event]], path: FilePath, redact: Patterns = (), store: Location = None
+) -> None:
+    """The file appears whole or not at all, and never in the place of `store`."""
     data, target = dumps(journals, redact), Path(os.path.realpath(path))
+    if target in store_at(store).files:
+        raise ConfigError(f"{path} belongs to the store. Choose another file.")
     draft = target.parent / f".{os.urandom(6).hex()}.tmp"
     try:
         if os.path.exists(path) and not os.path.isfile(path):

@@ -1,0 +1,139 @@
+"""What counts as a difference, between two events or two setups. Clocks, ids and our own wording do not."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from treadle.core import events as e
+from treadle.core.calls import derive_id
+from treadle.core.messages import Call, Content, Text, ToolSpec
+from treadle.core.outcomes import Done, Outcome
+from treadle.core.setup import Setup
+from treadle.core.state import RECALL, State
+from treadle.core.text import shorten
+from treadle.replay.report import Difference, Kind
+
+
+def essence(event: e.Event) -> object:
+    """The part of an event that today's agent has a say in."""
+    match event:
+        case e.Replied() | e.ModelFailed() | e.SummedUp():
+            return type(event)
+        case e.Gated(call, verdict):
+            return call, verdict
+        case e.Compacted(upto):
+            return upto
+        case e.Checked(failure, _, review):
+            return "done_when" if from_done_when(event) else failure, review
+        case e.Requested(request):
+            return request.kind, request.call, request.reviewer
+        case e.Stopped(outcome):
+            return outcome.name, outcome.output if isinstance(outcome, Done) else outcome.reason
+    return replace(event, at=0.0)
+
+
+def from_done_when(check: e.Checked) -> bool:
+    """Such a failure quotes a command's output, which is full of clocks and paths."""
+    return check.failure is not None and check.failure.startswith("The check ")
+
+
+def of_events(recorded: e.Event, today: e.Event | str, state: State) -> Difference:
+    """`today` may be words, for a step that gave no event."""
+    old, new = describe(recorded), today if isinstance(today, str) else describe(today)
+    for event in (today, recorded):
+        if isinstance(event, e.Gated | e.CallFinished | e.CallStarted) and event.call in state.batch:
+            slot = state.batch[event.call]
+            kind: Kind = "result" if slot.phase == "running" else "gate decision"
+            return Difference(kind, old, new, shorten(spelt(slot.call), 120))
+    ends = any(isinstance(event, e.Stopped | e.Checked) for event in (recorded, today))
+    return Difference("outcome" if ends else "request", old, new)
+
+
+def describe(event: e.Event) -> str:
+    match event:
+        case e.Gated(_, verdict, by):
+            return f"{verdict}, by {by}"
+        case e.CallFinished(_, content, status):
+            return f"{status}: {written(content)}"
+        case e.CallStarted():
+            return "the call starts"
+        case e.Replied() | e.SummedUp():
+            return "the model is asked"
+        case e.ModelFailed(_, message):
+            return f"the model fails: {message}"
+        case e.Noticed(_, text):
+            return f"the model is told: {text}"
+        case e.Requested(request):
+            return f"a person is asked ({request.kind})"
+        case e.Delegated(call):
+            return spelt(call)
+        case e.Cleared(upto) | e.Compacted(upto):
+            return f"the first {upto} messages are {type(event).__name__.lower()}"
+        case e.Checked(failure, _, review):
+            return failure or ("the answer goes to review" if review else "the answer is accepted")
+        case e.Stopped(outcome):
+            return standing(outcome)
+    return type(event).__name__.lower()
+
+
+def standing(outcome: Outcome[Any]) -> str:
+    if isinstance(outcome, Done):
+        return f"done: {pretty(outcome.output)}"
+    return f"{outcome.name} ({outcome.reason}): {outcome.detail}" if outcome.reason else outcome.name
+
+
+def spelt(call: Call) -> str:
+    return f"{call.tool} {call.arguments}"
+
+
+def pretty(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value)).decode()
+
+
+def written(content: Sequence[Content]) -> str:
+    return "".join(map(_content, content))
+
+
+def _content(part: Content) -> str:
+    if isinstance(part, Text):
+        return part.text
+    return f"[{part.media_type} {part.name}, {len(part.data)} bytes, {derive_id(part.data)}]"
+
+
+def _tools(setup: Setup) -> list[ToolSpec]:
+    """`recall` is the loop's, and changes with Treadle and not with the agent."""
+    return [spec for spec in setup.tools if (spec.name, spec.source) != (RECALL, "treadle")]
+
+
+# Each aspect of a setup, in the order of reporting. The model is not one: its replies are recorded.
+ASPECTS: dict[str, tuple[Kind, Callable[[Setup], Any]]] = {
+    "flow": ("request", lambda setup: setup.flow),
+    "output": ("request", lambda setup: setup.output),
+    "toolsets": ("tool schema", lambda setup: [offer.source for offer in setup.offers]),
+    "instructions": ("instructions", lambda setup: setup.instructions),
+    "tools": ("tool schema", _tools),
+    "limits": ("request", lambda setup: asdict(setup.limits)),
+    "settings": ("request", lambda setup: asdict(setup.settings)),
+    "context_window": ("request", lambda setup: setup.window),
+    "done_when": ("outcome", lambda setup: "set" if setup.checked else "not set"),
+}
+
+
+def changed(recorded: Setup, today: Setup) -> list[str]:
+    return [name for name, (_, of) in ASPECTS.items() if of(recorded) != of(today)]
+
+
+def of_setups(aspect: str, recorded: Setup, today: Setup) -> Difference:
+    kind, of = ASPECTS[aspect]
+    if aspect == "tools":
+        return _of_tools(of(recorded), of(today))
+    return Difference(kind, pretty(of(recorded)), pretty(of(today)), "" if aspect == kind else aspect)
+
+
+def _of_tools(recorded: Sequence[ToolSpec], today: Sequence[ToolSpec]) -> Difference:
+    old, new = ({spec.name: spec for spec in specs} for specs in (recorded, today))
+    if old.keys() == new.keys() and (name := next((name for name in old if old[name] != new[name]), None)):
+        return Difference("tool schema", pretty(asdict(old[name])), pretty(asdict(new[name])), name)
+    return Difference("tool schema", "\n".join(old), "\n".join(new), "the list of tools")

@@ -1,0 +1,175 @@
+"""A journal that is already written. The driver works as ever, and what it records is held against it.
+
+The state only ever takes recorded events, so no clock or id can drift. A recorded event is one of three:
+
+- the driver's *own*, which it has to come up with again;
+- *mail*, in a wide sense: what reached it between steps, from a person, the clock or another run;
+- *background*, which happened while it was waiting: a note, a charge, the end of a running call.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import NoReturn, Protocol
+
+from treadle.core import events as e
+from treadle.core.apply import apply, fold
+from treadle.core.decide import decide
+from treadle.core.outcomes import Failed, Refused
+from treadle.core.ports.store import Mail
+from treadle.core.state import State
+from treadle.core.steps import Join
+from treadle.replay import compare
+from treadle.replay.report import Difference, Diverged
+from treadle.runtime.host import Host, Left
+from treadle.runtime.journal import Journal
+
+Ending = e.CallFinished | e.CallParked
+
+_MAIL = (e.Configured, e.Said, e.Decided, e.CancelRequested, e.Woken, e.Capped)
+_CONSULTED = (e.Replied, e.ModelFailed, e.Compacted, e.SummedUp, e.Checked)
+
+
+class _Role(Enum):
+    OWN = auto()
+    MAIL = auto()
+    BACKGROUND = auto()
+
+
+class Referee(Protocol):
+    @property
+    def difference(self) -> Difference | None: ...
+
+    def same(self, recorded: object, today: object) -> bool: ...
+
+    def find(self, difference: Difference, state: State) -> None:
+        """Keep it, if it is the first."""
+
+
+class Tape(Journal):
+    def __init__(self, host: Host, events: Sequence[e.Event], referee: Referee) -> None:
+        # What a fork inherited was another run's doing.
+        self.first = 1 + max((at for at, each in enumerate(events) if isinstance(each, e.Forked)), default=0)
+        super().__init__(host, fold(events[: self.first]), None, [])
+        self.events, self._referee = events, referee
+        self.on_setup: Callable[[], None] = lambda: None
+        self._roles, self._endings = _roles(events)
+        self._awaited: dict[str, Ending | None] = {}  # calls that the driver started and has not ended
+        self._setup: object = None
+        self._held = True
+
+    @property
+    def held(self) -> bool:
+        return self._held
+
+    def wind(self) -> bool:
+        """Make ready for the next recorded driver. False if there is none."""
+        while self.state.outcome is not None and isinstance(self._at(self.state.seq), e.Noted):
+            self._play(self.state.seq + 1)
+        upcoming = self._at(self.state.seq)
+        self._held, self.stored, self._awaited = True, isinstance(upcoming, e.Resumed), {}
+        self.mail = [Mail(-1, e.Said(()))]  # whatever its outcome, the recording says that the run went on
+        return upcoming is not None
+
+    def upcoming(self) -> e.Event | None:
+        """What the recorded driver did next."""
+        return self._at(self._skip(_Role.BACKGROUND))
+
+    def ending(self, call: str) -> Ending | None:
+        """How this attempt at a call ended. None if it was lost."""
+        return self._awaited.get(call)
+
+    def take_mail(self) -> None:
+        self.mail = []
+        state, end = self.state, self._skip(_Role.MAIL, _Role.BACKGROUND)
+        if isinstance(self._at(end), _CONSULTED):  # the driver had decided before these came
+            while end > state.seq and isinstance(self.events[end - 1], e.Noted):
+                end -= 1
+        due = self.events[state.seq : end]
+        if not any(isinstance(each, Ending) and each.call in self._awaited for each in due):
+            self._play(end)
+        if state.setup.tools and state.setup is not self._setup:  # one with no tools never got going
+            self._setup = state.setup
+            self.on_setup()
+        self._stop_if_over()
+        if state.batch and not self._awaited and isinstance(decide(state), Join):
+            self.diverge(compare.of_events(self.events[state.seq], "a call is still running", state))
+
+    def record(self, event: e.Event) -> None:
+        if isinstance(event, e.Noted | e.Charged):
+            return
+        if isinstance(event, Ending) and event.call in self._awaited:
+            recorded = self._awaited.pop(event.call)
+            if isinstance(recorded, e.CallFinished) and not self._agree(recorded, event):
+                self._referee.find(compare.of_events(recorded, event, self.state), self.state)
+            return
+        self._play(self._skip(_Role.BACKGROUND))
+        if isinstance(event, e.Gated | e.CallFinished):
+            self._play(self._skip(_Role.MAIL, _Role.BACKGROUND))
+            if self.state.cancelling:  # it cut the gating short
+                return
+        if not isinstance(event, e.Resumed):
+            self._stop_if_over()
+        position = self.state.seq
+        if not self._agree(self.events[position], event):
+            self.diverge(compare.of_events(self.events[position], event, self.state))
+        if isinstance(event, e.CallStarted):
+            self._awaited[event.call] = self._endings.get(position)
+        self._play(position + 1)
+
+    async def commit(self, *, sync: bool = False, release: bool = False, fetch: bool = False) -> None:
+        self._held = not release
+
+    def diverge(self, difference: Difference) -> NoReturn:
+        self._referee.find(difference, self.state)
+        raise Diverged
+
+    def _agree(self, recorded: e.Event, today: e.Event) -> bool:
+        same = self._referee.same
+        return type(recorded) is type(today) and same(compare.essence(recorded), compare.essence(today))
+
+    def _stop_if_over(self) -> None:
+        """Where the recorded driver died, or was stopped from outside, this one leaves."""
+        if self._referee.difference is not None:
+            raise Diverged
+        upcoming = self._at(self.state.seq)
+        if upcoming is None or isinstance(upcoming, e.Resumed) or self.state.outcome is not None:
+            raise Left(self.state.run)
+
+    def _at(self, position: int) -> e.Event | None:
+        return self.events[position] if position < len(self.events) else None
+
+    def _skip(self, *roles: _Role) -> int:
+        position = self.state.seq
+        while position < len(self.events) and self._roles[position] in roles:
+            position += 1
+        return position
+
+    def _play(self, end: int) -> None:
+        while self.state.seq < end:
+            apply(self.state, self.events[self.state.seq])
+
+
+def _roles(events: Sequence[e.Event]) -> tuple[list[_Role], dict[int, Ending]]:
+    """Each event's role, and by the position of its start, how each attempt at a call ended."""
+    roles, endings, running = [], {}, dict[str, int]()
+    for position, event in enumerate(events):
+        role = _Role.MAIL if _is_mail(event) else _Role.OWN
+        if isinstance(event, e.CallStarted):
+            running[event.call] = position
+        elif isinstance(event, e.Resumed):
+            running.clear()
+        elif isinstance(event, Ending) and event.call in running:
+            role, endings[running.pop(event.call)] = _Role.BACKGROUND, event
+        elif isinstance(event, e.Noted | e.Charged):
+            role = _Role.BACKGROUND
+        roles.append(role)
+    return roles, endings
+
+
+def _is_mail(event: e.Event) -> bool:
+    match event:
+        case e.Noticed(topic="shared") | e.ModelFailed(fault="time"):
+            return True
+        case e.Stopped(Failed(reason="tool_source") | Refused(reason="admission")):
+            return True
+    return isinstance(event, _MAIL)

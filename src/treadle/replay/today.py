@@ -1,0 +1,149 @@
+"""Today's agent, as far as it can be had without effects: its setup, its gate and its checks."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from msgspec.structs import replace
+
+from treadle.core.events import CallFinished, Checked, Gated
+from treadle.core.messages import Call, text_of
+from treadle.core.ports.tool import Site, Tool, Toolbox, Toolset
+from treadle.core.setup import Offer, Setup
+from treadle.models import Router
+from treadle.replay.compare import from_done_when
+from treadle.replay.redact import Redactor, is_redacted
+from treadle.runtime import answers, tree
+from treadle.runtime.driver import Driver
+from treadle.runtime.equipment import Equipment, is_built_in, site_of
+from treadle.stores import data_dir
+from treadle.tools.box import Box
+from treadle.tools.shell import Shell
+
+Ruling = Gated | CallFinished
+
+_STRICTNESS = ("allow", "ask", "deny")
+
+
+async def _never(*_: object) -> NoReturn:
+    raise AssertionError("a replay uses what was recorded")
+
+
+class _Model(NamedTuple):
+    """Stands in for a model, so that no key is needed."""
+
+    name: str
+    window: int | None
+    reply: Any = _never
+
+
+class _IdleShell(Shell):
+    async def check(self, site: Site) -> None:
+        """Its sandbox is not tried, as nothing will run in it."""
+
+
+class Today:
+    """`driver` drives nothing. It holds the agent's place in the tree, whose rules bind it."""
+
+    def __init__(self, driver: Driver, mask: Redactor, *, live: bool) -> None:
+        self._driver, self._mask, self._live = driver, mask, live
+        self.agents = tree.agents(driver)
+        self.agent, self._workspace = self.agents[0], Path(driver.state.start.workspace)
+        self._boxes: list[Toolbox | None] = []  # None for a toolset that is not opened
+        self.equipment: Equipment
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        """Only the built-in toolsets are known to start nothing."""
+        site = site_of(self._driver) if self._live else Site(self._workspace, lambda _: None, (data_dir(),))
+        for toolset in self.agent.parts.toolsets:
+            if self._live or is_built_in(toolset):
+                opening = toolset if self._live else _idle(toolset)
+                self._boxes.append(await stack.enter_async_context(opening.open(site)))
+            else:
+                self._boxes.append(None)
+
+    def assemble(self, recorded: Setup) -> Setup:
+        """Today's setup, with what cannot be known today taken from this one."""
+        offers, boxes = iter(recorded.offers), list[Toolbox]()
+        for box in self._boxes:
+            if box is None:
+                box = _recorded_box(next(offers, Offer("")), recorded)
+            elif not self._live:  # a preview shows the workspace as it is now
+                box = Box([replace(tool, preview=None) for tool in box.tools], box.instructions)
+            boxes.append(box)
+        router = None if self.agent.parts.flow else Router(self._models(recorded))
+        self.equipment = Equipment(self._driver, router, boxes)
+        return self.equipment.setup()
+
+    def _models(self, recorded: Setup) -> Sequence[Any]:
+        models = self.agent.parts.models
+        if models and tuple(getattr(model, "name", None) for model in models) == recorded.models:
+            return models
+        return [_Model("recorded", recorded.window)]
+
+    async def gate(self, call: Call, recorded: Ruling | None) -> Ruling:
+        today = await self.equipment.gate(call)
+        return recorded if recorded and not self._live and self._cannot_tell(call, recorded, today) else today
+
+    def _cannot_tell(self, call: Call, recorded: Ruling, today: Ruling) -> bool:
+        """Whether the recorded ruling rests on what is not at hand, and nothing speaks against it."""
+        setup, spec = self._driver.state.setup, self._driver.state.specs.get(call.tool)
+        built_in, redacted = bool(spec and spec.source == "builtin"), is_redacted(call.tool + call.arguments)
+        if isinstance(recorded, CallFinished):
+            if built_in:  # it may have met a link or a file, but what is hidden is the agent's choice
+                return isinstance(today, CallFinished) or "is hidden" not in text_of(recorded.content)
+            return redacted or any(call.tool in offer.tools for offer in setup.offers)
+        if isinstance(today, CallFinished):
+            return redacted
+        if not (redacted or (built_in and not self._workspace.is_dir())):
+            return False
+        stricter = _STRICTNESS.index(today.verdict) > _STRICTNESS.index(recorded.verdict)
+        return self._reads_arguments(recorded.by) and not (stricter and today.by.startswith("the rule"))
+
+    def _reads_arguments(self, by: str) -> bool:
+        """Whether this names a policy, or a rule with a pattern, that the agent still has."""
+        if by.startswith("the policy"):
+            return any(agent.policy is not None for agent in self.agents)
+        every = [agent.parts.rules for agent in self.agents]
+        listed = [
+            f"{verdict}: {rule}"
+            for each in every
+            for verdict in _STRICTNESS
+            for rule in getattr(each, verdict)
+        ]
+        return any("(" in rule and self._mask(rule) in self._mask(by) for rule in listed)
+
+    async def check(self, text: str, recorded: Checked) -> Checked:
+        """`done_when` and a review's command look at the world, so what they found is taken as recorded."""
+        if is_redacted(text):
+            return recorded
+        if self._live:
+            return await self.equipment.check(text)
+        agent, review = copy.copy(self.agent), self.agent.review
+        object.__setattr__(agent, "done_when", None)
+        if isinstance(review, answers.Review) and review.unless is not None:
+            rest = review.matches is not None and answers.Review(review.matches)
+            object.__setattr__(agent, "review", recorded.review or rest)
+        today = await answers.check(agent, text, self._workspace)
+        return recorded if today.failure is None and from_done_when(recorded) else today
+
+
+def _idle(toolset: Toolset) -> Toolset:
+    shell = toolset if isinstance(toolset, Shell) else getattr(toolset, "shell", None)
+    if shell is None:
+        return toolset
+    idle = _IdleShell(**vars(shell))
+    return idle if shell is toolset else dataclasses.replace(toolset, shell=idle)  # type: ignore[type-var]
+
+
+def _recorded_box(offer: Offer, setup: Setup) -> Box:
+    """Its tools as the toolset offered them, before any were put behind a search."""
+    specs = {spec.name: spec for spec in setup.tools}
+    searched = "search_tools" in specs
+    offered = [specs[name] for name in offer.tools if name in specs]
+    return Box(
+        [Tool(replace(s, deferred=False) if searched else s, _never) for s in offered], offer.instructions
+    )

@@ -1,0 +1,38 @@
+"""Test an agent with no key and no network: script its model, or replay a run that was recorded."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+# Names load when first used, because pytest imports this package in every project that has it installed.
+if TYPE_CHECKING:
+    from treadle.replay.player import replay
+    from treadle.replay.report import Difference, Report
+    from treadle.testing.recorder import Recorder, assert_replays
+    from treadle.testing.scripted import ScriptedModel, call
+    from treadle.testing.traces import Trace, TracedCall
+
+_HOMES = {
+    "replay.player": "replay",
+    "replay.report": "Difference Report",
+    "testing.recorder": "Recorder assert_replays",
+    "testing.scripted": "ScriptedModel call",
+    "testing.traces": "Trace TracedCall",
+}
+
+__all__ = [
+    "Difference", "Recorder", "Report", "ScriptedModel", "Trace", "TracedCall", "assert_replays", "call",
+    "replay",
+]  # fmt: skip
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names.split():
+                return getattr(import_module(f"treadle.{home}"), name)
+        raise AttributeError(f"module 'treadle.testing' has no attribute {name!r}")

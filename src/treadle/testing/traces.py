@@ -1,0 +1,118 @@
+"""What a run did, laid out for assertions."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from treadle.core import events as e
+from treadle.core.apply import begin, fold
+from treadle.core.calls import arguments_of
+from treadle.core.errors import ToolError
+from treadle.core.messages import Call, Status, text_of
+from treadle.core.outcomes import Done, Outcome
+from treadle.core.text import shorten
+from treadle.replay import export
+from treadle.replay.compare import standing
+from treadle.replay.export import FilePath, Journals
+from treadle.runtime.blocking import block_on
+from treadle.runtime.launch import Location
+
+_ANY: Any = object()
+
+
+class TracedCall(Struct):
+    """A call that the model made."""
+
+    agent: str
+    tool: str
+    arguments: dict[str, Any]
+    ran: bool = False  # its tool was started
+    status: Status | None = None  # None while it has no result
+    result: str = ""
+
+    def __str__(self) -> str:
+        arguments = shorten(msgspec.json.encode(self.arguments).decode(), 200)
+        return f"{self.tool} {arguments} ({self.status or 'no result'}{'' if self.ran else ', never ran'})"
+
+
+class Trace(Struct, frozen=True):
+    outcome: Outcome[Any] | None
+    calls: list[TracedCall]  # in the order they were made, with those of sub-agents
+
+    @staticmethod
+    def of(source: Outcome[Any] | FilePath, *, store: Location = None) -> "Trace":
+        """The trace of the run with this outcome or id, or of an exported file."""
+        if isinstance(source, Struct):
+            return traced(block_on(export.load(source.run, store)), source)
+        return traced(block_on(export.load(source, store)))
+
+    def assert_done(self, output: Any = _ANY) -> None:
+        __tracebackhide__ = True
+        if not isinstance(self.outcome, Done) or (output is not _ANY and self.outcome.output != output):
+            raise self._failure("done" if output is _ANY else f"done with {output!r}")
+
+    def assert_outcome(self, name: str, reason: str | None = None) -> None:
+        """By the words of the command line: `assert_outcome("limit", "turns")`."""
+        __tracebackhide__ = True
+        found = self.outcome
+        if found is None or found.name != name or reason not in (None, getattr(found, "reason", None)):
+            raise self._failure(f"{name} ({reason})" if reason else name)
+
+    def assert_called(self, tool: str, /, **arguments: Any) -> TracedCall:
+        """The tool ran, with at least these arguments. Returns the first such call."""
+        __tracebackhide__ = True
+        if (found := self._ran(tool, arguments)) is None:
+            raise self._failure(f"a call of {tool} {arguments or ''}".strip())
+        return found
+
+    def assert_not_called(self, tool: str, /, **arguments: Any) -> None:
+        """The tool never ran with these arguments. The model may have asked for it."""
+        __tracebackhide__ = True
+        if self._ran(tool, arguments) is not None:
+            raise self._failure(f"no call of {tool} {arguments or ''}".strip())
+
+    def assert_calls(self, *tools: str) -> None:
+        """Exactly these tools ran, in this order."""
+        __tracebackhide__ = True
+        if [call.tool for call in self.calls if call.ran] != list(tools):
+            raise self._failure(f"calls of {', '.join(tools) or 'no tool'}")
+
+    def _ran(self, tool: str, arguments: dict[str, Any]) -> TracedCall | None:
+        ran = (call for call in self.calls if call.ran and call.tool == tool)
+        return next((call for call in ran if arguments.items() <= call.arguments.items()), None)
+
+    def _failure(self, expected: str) -> AssertionError:
+        outcome = shorten(standing(self.outcome), 500) if self.outcome else "none yet"
+        calls = "".join(f"\n  {call}" for call in self.calls) or " none"
+        return AssertionError(f"Expected {expected}.\nOutcome: {outcome}\nCalls:{calls}")
+
+
+def traced(journals: Journals, outcome: Outcome[Any] | None = None) -> Trace:
+    calls = sorted(
+        (each for events in journals.values() for each in _calls(events)), key=lambda each: each[0]
+    )
+    return Trace(outcome or fold(next(iter(journals.values()))).outcome, [call for _, call in calls])
+
+
+def _calls(events: Sequence[e.Event]) -> Iterator[tuple[float, TracedCall]]:
+    agent, calls = begin(events[0]).start.agent, dict[str, TracedCall]()
+    for event in events:
+        if isinstance(event, e.Replied | e.Delegated):
+            for call in event.reply.calls if isinstance(event, e.Replied) else [event.call]:
+                calls[call.id] = TracedCall(agent, call.tool, _arguments(call))
+                yield event.at, calls[call.id]
+        elif isinstance(event, e.CallStarted):
+            calls[event.call].ran = True
+        elif isinstance(event, e.CallFinished):
+            found = calls[event.call]
+            found.status, found.result = event.status, text_of(event.content)
+            found.ran = found.ran or event.status == "ok"  # a question is answered, and not started
+
+
+def _arguments(call: Call) -> dict[str, Any]:
+    with suppress(ToolError):
+        return arguments_of(call)
+    return {}
