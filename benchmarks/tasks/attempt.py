@@ -1,0 +1,46 @@
+"""What the three harnesses share. Each `with_NAME.py` runs in its own process, and prints a line a task."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from catalogue import BY_ID, Task
+from world import World
+
+GIVE_UP = "End the task as not done. Use it when the task cannot be done with the tools that you have."
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    model: str
+    base_url: str
+    window: int
+    max_tokens: int
+
+    @property
+    def key(self) -> str:
+        return os.environ.get("OPENAI_API_KEY") or "none"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What the harness told its caller. `stopped` is any ending that it did not present as an answer."""
+
+    ending: Literal["answered", "gave_up", "stopped"]
+    text: str
+    input_tokens: int
+    output_tokens: int
+    calls: list[str]
+
+
+def main(attempt: Callable[[Task, World, Endpoint], Attempt]) -> None:
+    endpoint = Endpoint(**json.loads(sys.argv[1]))
+    for name in sys.argv[2:]:
+        task = BY_ID[name]
+        world = World(task.flaky)
+        made = attempt(task, world, endpoint)
+        passed = task.passed(made.ending, made.text, world)
+        print(json.dumps({"task": name, "passed": passed, **asdict(made)}), flush=True)

@@ -1,0 +1,107 @@
+"""Run the same model on the same tasks under a bare loop, Strands Agents and Treadle, and compare them.
+
+Each result is saved as it arrives, and the same command goes on where it stopped. See docs/evaluation.md.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from attempt import Endpoint
+from catalogue import TASKS, Task
+from platformdirs import user_cache_path
+from scoring import Row, report
+
+HERE = Path(__file__).resolve().parent
+CACHE = user_cache_path("treadle", appauthor=False) / "evaluation"
+HARNESSES = ("bare", "strands", "treadle")
+STRANDS = "strands-agents[openai]==1.70.0"
+
+
+def options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", default="local", help="the model's name at --base-url (default: the local model)")
+    add("--base-url", help="a Chat Completions server; its key is OPENAI_API_KEY")
+    add("--window", type=int, default=3072, help="the context window, in tokens (default: %(default)s)")
+    add("--max-tokens", type=int, default=150, help="the limit of one reply (default: %(default)s)")
+    add("--half", choices=("report", "tuning", "both"), default="report")
+    add("--tasks", nargs="+", choices=[task.id for task in TASKS], metavar="ID", help="in place of a half")
+    add("--harnesses", nargs="+", choices=HARNESSES, default=HARNESSES)
+    add("--results", type=Path, default=CACHE / "results.jsonl", help="default: %(default)s")
+    chosen = parser.parse_args()
+    if chosen.model != "local" and not chosen.base_url:
+        parser.error("--model needs --base-url, such as https://api.openai.com/v1")
+    return chosen
+
+
+def main() -> None:
+    chosen = options()
+    half = [task for task in TASKS if chosen.half in (task.half, "both")]
+    tasks = [task for task in TASKS if task.id in chosen.tasks] if chosen.tasks else half
+    endpoint = Endpoint(chosen.model, chosen.base_url, chosen.window, chosen.max_tokens)
+    chosen.results.parent.mkdir(parents=True, exist_ok=True)
+    for harness in chosen.harnesses:
+        done = {row["task"] for row in saved(chosen.results, endpoint) if row["harness"] == harness}
+        if left := [task for task in tasks if task.id not in done]:
+            with served(endpoint) as reachable:
+                run(harness, left, reachable, chosen.results)
+    print(report(saved(chosen.results, endpoint), tasks, chosen.harnesses))
+
+
+def conditions(endpoint: Endpoint) -> Row:
+    return {"model": endpoint.model, "window": endpoint.window, "max_tokens": endpoint.max_tokens}
+
+
+def saved(results: Path, endpoint: Endpoint) -> list[Row]:
+    rows = map(json.loads, results.read_text().splitlines() if results.exists() else ())
+    return [row for row in rows if conditions(endpoint).items() <= row.items()]
+
+
+@contextmanager
+def served(endpoint: Endpoint) -> Iterator[Endpoint]:
+    if endpoint.base_url:
+        yield endpoint
+        return
+    command = [sys.executable, HERE / "shim.py", CACHE / "replies", str(endpoint.window)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as shim:
+        try:
+            if not (url := shim.stdout.readline().strip()):
+                sys.exit("The local model did not start. It needs Treadle's `local` extra.")
+            yield replace(endpoint, base_url=url)
+        finally:
+            shim.terminate()
+
+
+def run(harness: str, tasks: Sequence[Task], endpoint: Endpoint, results: Path) -> None:
+    python = strands_python() if harness == "strands" else sys.executable
+    command = [python, HERE / f"with_{harness}.py", json.dumps(asdict(endpoint)), *(t.id for t in tasks)]
+    variables = os.environ | {"TREADLE_STORE": str(results.with_suffix(".db"))}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as child:
+        for line in child.stdout:
+            row = {"harness": harness, **json.loads(line), **conditions(endpoint)}
+            with results.open("a") as file:
+                print(json.dumps(row), file=file)
+            print(harness, row["task"], "passed" if row["passed"] else "failed", file=sys.stderr)
+    if child.returncode:
+        sys.exit(f"The harness {harness} broke off, as shown above. Run the same command to go on.")
+
+
+def strands_python() -> Path:
+    folder = CACHE / "strands"
+    python, stamp = folder / ("Scripts" if os.name == "nt" else "bin") / "python", folder / "installed"
+    if not stamp.exists() or stamp.read_text() != STRANDS:
+        subprocess.run(["uv", "venv", "--quiet", "--clear", "--python", sys.executable, folder], check=True)
+        subprocess.run(["uv", "pip", "install", "--quiet", "--python", python, STRANDS], check=True)
+        stamp.write_text(STRANDS)
+    return python
+
+
+if __name__ == "__main__":
+    main()

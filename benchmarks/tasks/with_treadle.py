@@ -1,0 +1,38 @@
+"""Treadle with its defaults, and `give_up`. Journals go to TREADLE_STORE."""
+
+from attempt import Attempt, Endpoint, main
+from catalogue import INSTRUCTIONS, SKILLS, TURNS, Task
+from world import World
+
+from treadle import Agent, Done, Failed, Limits, Settings, Update, events
+
+
+def attempt(task: Task, world: World, endpoint: Endpoint) -> Attempt:
+    agent = Agent(
+        f"openai-chat:{endpoint.model}",
+        name=task.id,
+        base_url=endpoint.base_url,
+        context_window=endpoint.window,
+        settings=Settings(max_tokens=endpoint.max_tokens, temperature=0),
+        instructions=INSTRUCTIONS,
+        tools=[*world.tools(task.kit), "give_up"],
+        skills=[SKILLS] if task.kit == "skills" else [],
+        limits=Limits(turns=TURNS),
+    )
+    calls: list[str] = []
+
+    def watch(update: Update) -> None:
+        if isinstance(update.event, events.Replied):
+            calls.extend(f"{call.tool} {call.arguments}" for call in update.event.reply.calls)
+
+    outcome = agent.run_sync(task.prompt, watch=watch)
+    usage = outcome.usage.input_tokens, outcome.usage.output_tokens
+    if isinstance(outcome, Done):
+        return Attempt("answered", outcome.output, *usage, calls)
+    if isinstance(outcome, Failed):  # the server's trouble, and no verdict on the task
+        raise SystemExit(outcome.detail)
+    return Attempt("gave_up" if outcome.reason == "gave_up" else "stopped", outcome.detail, *usage, calls)
+
+
+if __name__ == "__main__":
+    main(attempt)
