@@ -2,6 +2,8 @@
 
 from typing import assert_never
 
+from msgspec.structs import replace
+
 from treadle.core import budget, people
 from treadle.core.events import CallFinished
 from treadle.core.messages import Call, Status, Text
@@ -40,7 +42,8 @@ def advance(state: State) -> Step:
         if isinstance(slot.parked, Waiting):
             requests += slot.parked.requests
         elif slot.parked is not None:
-            return Stop(slot.parked)
+            where = f"In agent {slot.parked.agent}: " if slot.parked.agent else ""
+            return Stop(replace(slot.parked, detail=where + slot.parked.detail))
     return Wait(requests)
 
 

@@ -19,6 +19,7 @@ from treadle.models import Price
 from treadle.runtime import own_tools
 from treadle.runtime.answers import Review
 from treadle.tools import BUILTINS, builtin
+from treadle.tools.box import listed
 from treadle.tools.python import as_tool, load_tools
 from treadle.tools.shape import Shape, shape_of
 
@@ -193,10 +194,3 @@ def _team(agent: "Agent[Any]") -> tuple[tuple["Agent[Any]", ...], Flow | None]:
     if peers.rounds is not None and (type(peers.rounds) is not int or peers.rounds < 1):
         raise ConfigError(f"rounds is a whole number above zero, not {peers.rounds!r}.")
     return tuple(team.values()), Flow(names, True, peers.rounds, peers.accept)
-
-
-def listed(value: Any) -> tuple[Any, ...]:
-    """One item may stand for a list of one."""
-    if value is None:
-        return ()
-    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)

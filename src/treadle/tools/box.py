@@ -41,6 +41,8 @@ def built_in(
     return replace(tool, spec=spec, subjects=subjects, preview=preview)
 
 
-def listed(values: Any) -> Any:
-    """An option that takes several values, where one was given bare."""
-    return values if isinstance(values, list | tuple | set | frozenset) else (values,)
+def listed(values: Any) -> tuple[Any, ...]:
+    """An option that takes several values, where one, or none, may be given bare."""
+    if values is None:
+        return ()
+    return tuple(values) if isinstance(values, list | tuple | set | frozenset) else (values,)

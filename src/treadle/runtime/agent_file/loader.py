@@ -31,7 +31,7 @@ class _Loader:
         self.loading: list[Path] = []
         self.loaded: dict[Path, Agent[Any]] = {}  # a file that is named twice is one agent
 
-    def member(self, path: Path) -> Agent[Any]:
+    def member(self, path: Path, options: dict[str, Any]) -> Agent[Any]:
         real = path.resolve()
         if real in self.loading:
             chain = " → ".join(each.name for each in (*self.loading, real))
@@ -39,7 +39,7 @@ class _Loader:
         if len(self.loading) > document.DEEPEST:
             raise ConfigError(f"Agent files may be nested at most {document.DEEPEST} deep.")
         if real not in self.loaded:
-            self.loaded[real] = self.agent(path, {})
+            self.loaded[real] = self.agent(path, options)
         return self.loaded[real]
 
     def agent(self, path: Path | None, options: dict[str, Any]) -> Agent[Any]:
@@ -47,7 +47,7 @@ class _Loader:
             return Agent(**self.overridden({}, options))
         source = _read(path)
         self.loading.append(source.path.resolve())
-        fields = self.overridden(self.fields(source, skip=options.keys() - {"limits"}), options)
+        fields = self.overridden(self.fields(source, options), options)
         self.loading.pop()
         try:
             return Agent(**fields)
@@ -55,8 +55,11 @@ class _Loader:
             about = (key for key in source.values if re.search(rf"\b{re.escape(key)}\b", str(error)))
             raise source.error(tuple(about)[:1], error) from None
 
-    def fields(self, source: Document, skip: set[str]) -> dict[str, Any]:
-        place = Place(source.path.parent, self.member)
+    def fields(self, source: Document, options: dict[str, Any]) -> dict[str, Any]:
+        # A flow takes no turns, so an option that limits them is meant for its agents.
+        in_flow = "turns" in options.get("limits", ()) and not source.values.get("agents")
+        passed_on = {"limits": {"turns": options["limits"]["turns"]}} if in_flow else {}
+        place = Place(source.path.parent, lambda path: self.member(path, passed_on))
         stem = re.sub(r"[^\w .-]+", "-", source.path.stem).strip(" .-")[:64]
         fields: dict[str, Any] = {"name": stem or "agent", "instructions": source.body}
         secrets = []
@@ -64,7 +67,7 @@ class _Loader:
             try:
                 if key not in KEYS:
                     raise ConfigError(_unknown(key))
-                if value is None or key in skip:
+                if value is None or (key in options and key != "limits"):
                     continue
                 if not (key == "mcp" and isinstance(value, dict)):  # servers fill in theirs as they start
                     value = document.expand(value, lenient=self.lenient)
@@ -78,7 +81,7 @@ class _Loader:
 
     def overridden(self, fields: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
         """`allow` adds to the file's rules and `limits` to its limits. The others take the file's place."""
-        place = Place(Path(), self.member)
+        place = Place(Path(), lambda path: self.member(path, {}))
         for key, value in options.items():
             if key == "allow":
                 rules = fields.get("permissions", Permissions())

@@ -1,0 +1,105 @@
+"""Cancels, messages and second drivers, within one process."""
+
+import asyncio
+import threading
+
+import pytest
+from support.wire import call, calls, say
+
+from treadle import Agent, Cancelled, RunBusy, Runs, tool
+
+
+@pytest.fixture
+def blocked():
+    """A sync tool that does not return until it is let go."""
+
+    class Blocked:
+        entered, leave, runs = threading.Event(), threading.Event(), 0
+
+        @tool(parallel=False)
+        def transfer(self) -> str:
+            self.runs += 1
+            self.entered.set()
+            self.leave.wait(60)
+            return "Sent."
+
+        async def start(self, agent):
+            task = asyncio.create_task(agent.run("Go", run_id="r1"))
+            assert await asyncio.to_thread(self.entered.wait, 30)
+            return task
+
+    yield (it := Blocked())
+    it.leave.set()
+
+
+async def test_after_a_cancel_a_message_sees_three_different_results(model, blocked, pay, paid):
+    wire = model(calls(call("pay", to="x"), call("transfer"), call("pay", to="a")), "Understood.")
+    agent = Agent(tools=[blocked.transfer, pay], permissions={"deny": ["pay(x)"]})
+    task = await blocked.start(agent)
+    await Runs().cancel("r1")
+    assert isinstance(await task, Cancelled)
+
+    assert (await agent.send("r1", "What happened?")).output == "Understood."
+    denied, lost, skipped = wire.seen[1].results
+    assert ("Denied" in denied, "may have had effects" in lost, "never started" in skipped) == (True,) * 3
+    assert (blocked.runs, paid) == (1, [])
+
+
+@pytest.mark.parametrize(("verb", "times"), [("approve", 2), ("deny", 1)])
+async def test_resuming_after_a_cancel_leaves_the_lost_call_to_a_person(model, blocked, verb, times):
+    model(call("transfer"), "Done.")
+    agent = Agent(tools=[blocked.transfer])
+    task = await blocked.start(agent)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    blocked.leave.set()
+    [request] = (await agent.resume("r1")).requests
+    assert (request.kind, blocked.runs) == ("uncertain", 1)
+    outcome = await agent.resume(await getattr(Runs(), verb)(request.id))
+    assert (outcome.output, blocked.runs) == ("Done.", times)
+
+
+async def test_the_model_cannot_repeat_a_call_of_unknown_result_on_its_own(model, blocked):
+    model(call("transfer"), call("transfer"))
+    outcome = await Agent(tools=[blocked.transfer], limits={"tool_time": 0.1}).run("Go")
+    assert ([request.kind for request in outcome.requests], blocked.runs) == (["uncertain"], 1)
+
+
+async def test_a_live_run_refuses_a_second_driver_and_is_steered_at_its_next_turn(model, blocked):
+    wire = model(call("transfer"), "Done.")
+    agent = Agent(tools=[blocked.transfer])
+    task = await blocked.start(agent)
+    with pytest.raises(RunBusy):
+        await agent.resume("r1")
+    assert await agent.send("r1", "In euros.") is None
+    blocked.leave.set()
+    await task
+    assert [item.text for item in wire.seen[1].messages[-2:]] == ["Sent.", "In euros."]
+
+
+async def test_a_message_during_the_last_reply_is_answered(model):
+    agent = Agent()
+
+    def interject(seen):
+        asyncio.run(agent.send("r1", "And in French?"))
+        return "Hello."
+
+    model(interject, "Bonjour.")
+    assert (await agent.run("Greet me", run_id="r1")).output == "Bonjour."
+
+
+async def test_cancel_interrupts_a_reply_that_never_ends(model):
+    wire = model(say("Half").but(cut="hang"), "Whole.")
+    task = asyncio.create_task(Agent().run("Go", run_id="r1"))
+    while not wire.seen:
+        await asyncio.sleep(0.01)
+    await Runs().cancel("r1")
+    assert (await task).name == "cancelled"
+    assert (await Agent().resume("r1")).output == "Whole."
+
+
+async def test_cancelling_an_ended_run_leaves_it_as_it_is(model):
+    model("Done.")
+    outcome = await Agent().run("Go")
+    assert (await Runs().cancel(outcome.run)).outcome == outcome
