@@ -8,7 +8,19 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-PROVIDERS = ("ANTHROPIC_", "OPENAI_", "AZURE_OPENAI_", "GEMINI_", "GOOGLE_API", "OPENROUTER_", "OLLAMA_", "OTEL_")
+PROVIDERS = (
+    "ANTHROPIC_",
+    "OPENAI_",
+    "AZURE_OPENAI_",
+    "GEMINI_",
+    "GOOGLE_API",
+    "GOOGLE_GEMINI_",
+    "HF_TOKEN",
+    "TREADLE_RETRIES",
+    "OPENROUTER_",
+    "OLLAMA_",
+    "OTEL_",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from support.wire import KEY, MODELS, call, calls, raw_call, say
 import treadle
 from treadle import Agent, Cancelled, ConfigError, Context, Done, Limits, Runs, tool
 from treadle import events as e
-from treadle.core.messages import Reply, Text
+from treadle.core.messages import Call, Reply, Text
 
 
 def add(a: int, b: int) -> int:
@@ -227,3 +227,14 @@ async def test_a_configuration_error_starts_no_run(model, options, prompt, says)
     with pytest.raises(ConfigError, match=says):
         await Agent(**options).run(prompt)
     assert (await Runs().list(), wire.seen) == ([], [])
+
+
+async def test_a_reply_of_unknown_cost_does_not_switch_off_the_cost_limit():
+    class Careless:
+        name, priced = "careless", True
+
+        async def reply(self, view, emit):
+            return Reply((Call("", "add", '{"a": 1, "b": 2}'),), "tools")
+
+    outcome = await Agent(Careless(), tools=[add], limits=Limits(cost=5)).run("Go")
+    assert (outcome.name, outcome.reason, outcome.turns) == ("limit", "cost", 1)

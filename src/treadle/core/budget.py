@@ -1,5 +1,7 @@
 """The budget is something the model can see, and the cap is a backstop (rule 4)."""
 
+import math
+
 from treadle.core.events import Noticed
 from treadle.core.outcomes import Limited
 from treadle.core.setup import Limits
@@ -25,7 +27,8 @@ def left(state: State) -> dict[str, float]:
     used = {
         "turns": state.turns - task.turns,
         "tokens": state.usage.tokens - task.usage.tokens,
-        "cost": (state.usage.cost or 0.0) - (task.usage.cost or 0.0),
+        # A cost that has become unknown cannot be shown to be under the limit.
+        "cost": math.inf if state.usage.cost is None else state.usage.cost - (task.usage.cost or 0.0),
         "time": state.elapsed - task.elapsed,
     }
     return {name: max(0, limit - used[name]) for name, limit in limits.items()}
