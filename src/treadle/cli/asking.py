@@ -49,6 +49,7 @@ async def ask(request: Request) -> Decision | None:
             if (decision := decision_in(typed, request.kind)) is not None:
                 output.tell_lines([[]])
                 return decision
+            output.tell(f"  Type {' or '.join(_KEYS[request.kind]) or 'an answer'}.", "dim")
 
 
 def decision_in(typed: str, kind: RequestKind) -> Decision | None:

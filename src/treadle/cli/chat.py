@@ -162,7 +162,7 @@ class Talk:
 
     async def _turn(self, work: Work) -> None:
         """Ctrl-C cancels the turn alone. SIGTERM cancels this task, and the turn with it."""
-        turn = asyncio.create_task(drive(work, self.store, self.shown, self.last and self.last.run))
+        turn = asyncio.create_task(drive(work, self.store, self.shown, self.last.run if self.last else None))
         with cancelling(turn, signal.SIGINT):
             await asyncio.gather(turn, return_exceptions=True)
         if not turn.cancelled():
@@ -192,7 +192,7 @@ class Talk:
         prompts = {
             servers.usage(each): shorten(each.description, 70) for box in self.boxes for each in box.prompts
         }
-        rows = [[Span(usage, "bold"), does] for usage, does in (COMMANDS | prompts).items()]
+        rows = [[Span(usage, "bold"), Span(does)] for usage, does in (COMMANDS | prompts).items()]
         return [*table(["", ""], rows), [], [dim(KEYS)]]
 
     def _farewell(self) -> None:

@@ -152,7 +152,7 @@ def _describe(findings: Findings) -> Iterator[Line]:
         ),
         "agents": ", ".join(member.agent for member in findings.team),
     }
-    yield from ([dim(f"  {name:<14}"), fact] for name, fact in facts.items() if fact)
+    yield from ([dim(f"  {name:<14}"), Span(fact)] for name, fact in facts.items() if fact)
     yield from _tools([spec for spec in findings.tools if not spec.source.startswith("mcp:")])
     for offer in findings.servers:
         yield from _server(offer)
@@ -166,16 +166,18 @@ def _server(offer: Offer) -> Iterator[Line]:
     yield []
     yield [Span(f"  MCP server {offer.server}", "bold"), dim(f" · {cost} · protocol {offer.protocol}")]
     yield from _tools(offer.tools)
-    prompts = [[servers.usage(each), _about(each.description)] for each in offer.prompts]
+    prompts: list[Line] = [[servers.usage(each), _about(each.description)] for each in offer.prompts]
     yield from _section(["PROMPT", ""], prompts)
-    resources = [
+    resources: list[Line] = [
         [each.uri, _about(each.description or each.name)] for each in (*offer.resources, *offer.templates)
     ]
     yield from _section(["RESOURCE", ""], resources)
 
 
 def _tools(specs: Sequence[ToolSpec]) -> list[Line]:
-    rows = [[Span(spec.name, "cyan"), f"{_tokens(spec):,}", _about(spec.description)] for spec in specs]
+    rows: list[Line] = [
+        [Span(spec.name, "cyan"), f"{_tokens(spec):,}", _about(spec.description)] for spec in specs
+    ]
     return _section(["TOOL", ">TOKENS", ""], rows)
 
 

@@ -1,9 +1,10 @@
 """A chat on a terminal: replies as Markdown, drawn as they arrive."""
 
 import time
+from typing import ClassVar
 
 from markdown_it import MarkdownIt
-from rich.markdown import Markdown
+from rich.markdown import Heading, Markdown
 from rich.segment import Segment, SegmentLines
 
 from treadle.cli.ink import Line, safe, safe_lines
@@ -14,6 +15,14 @@ from treadle.runtime.host import Update
 
 # With HTML on, a reply that mentions List<T> would lose it.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+
+
+class _Heading(Heading):
+    LEVEL_ALIGN: ClassVar = dict.fromkeys(Heading.LEVEL_ALIGN, "left")
+
+
+class _Markdown(Markdown):
+    elements: ClassVar = Markdown.elements | {"heading_open": _Heading}
 
 
 class Conversation(Terminal):
@@ -56,7 +65,7 @@ class Conversation(Terminal):
         self.print(cut_short)
 
     def streaming(self, room: int) -> list[Row]:
-        return [*self._rows(self.text), []][-room:] if self.text.strip() else []
+        return [[], *self._rows(self.text), []][-room:] if self.text.strip() else [[]]
 
     def print(self, text: str) -> None:
         if text.strip():
@@ -64,7 +73,7 @@ class Conversation(Terminal):
 
     def _rows(self, text: str) -> list[Row]:
         """Links show their address. Entities may spell anything, so the result is made safe again."""
-        markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False)
+        markdown = _Markdown("", code_theme="ansi_dark", hyperlinks=False)
         markdown.parsed = _PARSER.parse(safe_lines(text))
         rendered = self.console.render_lines(markdown, pad=False)
         rows = [[Segment(safe(part.text), part.style) for part in row] for row in rendered]

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import redirect_stdout, suppress
-from typing import IO, Any, TextIO
+from typing import IO, Any, TextIO, cast
 
 import click
 
@@ -30,8 +30,7 @@ def reserve() -> None:
 
 
 def stdout() -> TextIO:
-    stream: TextIO = click.get_current_context().meta.get(_RESERVED, sys.stdout)
-    return stream
+    return cast(TextIO, click.get_current_context().meta.get(_RESERVED, sys.stdout))
 
 
 def is_terminal(stream: IO[Any] | None) -> bool:

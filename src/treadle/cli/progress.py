@@ -1,6 +1,7 @@
 """What a tree of runs is doing, on standard error. This is the plain form, for logs and pipes."""
 
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from treadle.cli.narrate import GUTTER, Narrator
 from treadle.core import events as e
 from treadle.core.messages import Reply
 from treadle.runtime.host import Update
+
+_REPEAT = 5.0  # seconds
 
 
 class Quiet:
@@ -39,7 +42,7 @@ class Plain(Quiet):
         self._introduced: set[str] = set()
         self._held: list[Line] | None = None
         self._streamed = self._mid_line = False
-        self._steps: dict[tuple[str, str | None], tuple[str, int]] = {}
+        self._told: dict[tuple[str, str | None], tuple[str, float]] = {}
 
     def __call__(self, update: Update) -> None:
         narrator = self.narrators[update.run]
@@ -126,19 +129,26 @@ class Plain(Quiet):
         self.void(update)
 
     def progress(self, update: Update, progress: e.Progress) -> None:
-        """A line for each tenth, so that a download does not flood a log."""
-        share = fraction(progress)
-        step = (progress.message, -1 if share is None else int(share * 10))
-        if self._steps.get(key := (update.run, progress.call)) != step:
-            self._steps[key] = step
-            percent = "" if share is None else f" {share:.0%}"
+        """The same message is repeated only now and then, so that a download does not flood a log."""
+        message, at = self._told.get(key := (update.run, progress.call), ("", 0.0))
+        if progress.message != message or time.monotonic() - at > _REPEAT:
+            self._told[key] = progress.message, time.monotonic()
+            percent = "" if (share := fraction(progress)) is None else f" {share:.0%}"
             self.say(update, [[dim(f"  · {progress.message}{percent}")]])
 
     def milestone(self, update: Update) -> list[Line]:
         match update.event:
             case e.Configured(setup) if update.run not in self._introduced:
                 self._introduced.add(update.run)
-                return [[dim(words.dotted(f"run {update.run}", update.agent, ", ".join(setup.models)))]]
+                return [
+                    [
+                        dim(
+                            words.dotted(
+                                f"run {update.run}", "" if update.depth else update.agent, *setup.models
+                            )
+                        )
+                    ]
+                ]
             case e.Resumed() if not update.depth and update.run not in self._introduced:
                 self._introduced.add(update.run)
                 return [[dim(words.dotted(f"run {update.run}", update.agent, "resumed"))]]

@@ -56,7 +56,7 @@ def _arguments(arguments: Mapping[str, Any]) -> list[Line]:
     for name, value in arguments.items():
         label = Span(f"  {name}:", "cyan")
         if isinstance(value, str) and "\n" in value:
-            lines += [[label], *([dim("    ┆ "), line] for line in _lines(value))]
+            lines += [[label], *([dim("    ┆ "), Span(line)] for line in _lines(value))]
         elif isinstance(value, str) and value == value.strip() and value:
             lines.append([label, f" {value}"])
         else:

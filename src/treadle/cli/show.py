@@ -51,7 +51,7 @@ async def show(
     journals = await journals_of(run, store)
     journal = next(iter(journals.values()))
     if turn is not None and raw:
-        output.write(_request(journal, turn).decode() + "\n")
+        output.write(_request(journal, turn).decode() + "\n" * output.is_terminal(output.stdout()))
     elif turn is not None and as_json:
         output.write_json(journal[_span(journal, turn)])
     elif turn is not None:

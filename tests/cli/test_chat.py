@@ -1,0 +1,61 @@
+import json
+from pathlib import Path
+
+from support.command import treadle
+from support.wire import call
+
+
+def said(request):
+    return [message["content"] for message in request["messages"] if message["role"] == "user"]
+
+
+def test_each_piped_line_is_a_message_of_one_run(wire):
+    wire.add("One.", "Two.", "Three.")
+    result = treadle("chat", input="first\r\n\n//help\n/etc/hosts is odd")
+    assert (result.exit_code, result.stdout) == (0, "One.\nTwo.\nThree.\n")
+    assert said(wire.requests[-1]) == ["first", "/help", "/etc/hosts is odd"]
+
+
+def test_commands_attach_start_afresh_and_leave(wire):
+    Path("notes.txt").write_text("Buy milk.")
+    wire.add("One.", "Two.")
+    result = treadle("chat", "--json", input="/attach notes.txt\nfirst\n/new\nsecond\n/exit\nunheard\n")
+    first, second = map(json.loads, result.stdout.splitlines())
+    assert first["run"] != second["run"]
+    assert "Buy milk." in json.dumps(wire.requests[0])
+    assert said(wire.requests[-1]) == ["second"]
+
+
+def test_a_run_is_reopened_with_its_agent(wire):
+    wire.add("One.", call("add", a=1, b=1), "Two.")
+    run = json.loads(treadle("run", "-a", "agent.md", "--json", "first").stdout)["run"]
+    assert treadle("chat", run[:6], input="second\n").stdout == "Two.\n"
+    assert said(wire.requests[-1]) == ["first", "second"]
+    assert wire.requests[-1]["messages"][-1]["content"] == "2"
+
+
+def test_a_piped_line_never_settles_a_request(wire):
+    wire.add(call("mail", to="ann"))
+    result = treadle("chat", "-a", "agent.md", input="write\ny\n")
+    assert (result.exit_code, result.stdout, len(wire.requests)) == (3, "", 1)
+    assert "treadle approve" in result.stderr
+
+
+def test_a_misspelt_command_is_not_sent(wire):
+    result = treadle("chat", input="/hlep\n")
+    assert (result.exit_code, wire.requests) == (2, [])
+    assert "Did you mean '/help'" in result.stderr
+
+
+def test_mcp_servers_start_once_and_their_prompts_are_commands(wire, mcp_config):
+    wire.add("One.", "Two.")
+    result = treadle("chat", "--mcp", mcp_config, input="/help\nhello\n/desk__review 'a b.py' tone=harsh\n")
+    assert (result.exit_code, Path("starts").read_text()) == (0, "x")
+    assert "/desk__review code=… [tone=…]" in result.stderr
+    assert said(wire.requests[-1])[-1] == "Give a harsh review of a b.py."
+
+
+def test_an_mcp_prompt_starts_a_run(wire, mcp_config):
+    wire.add("ok")
+    assert treadle("run", "--mcp", mcp_config, "/desk__review code=x.py").stdout == "ok\n"
+    assert (said(wire.requests[0]), Path("starts").read_text()) == (["Give a kind review of x.py."], "x")

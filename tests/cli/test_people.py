@@ -1,0 +1,192 @@
+import asyncio
+import json
+import re
+import shlex
+import time
+from pathlib import Path
+
+import pytest
+from support.command import treadle, until
+from support.wire import call, calls
+
+from treadle import Agent
+
+
+def park(*options, agent="agent.md"):
+    result = treadle("run", "-a", agent, "--json", *options, "go")
+    assert result.exit_code == 3, result.stderr
+    return json.loads(result.stdout)
+
+
+def last_message(wire):
+    return wire.requests[-1]["messages"][-1]["content"]
+
+
+def test_the_printed_command_goes_on_from_another_folder(wire, folder, tmp_path, monkeypatch):
+    wire.add(call("mail", to="ann"), "Sent.")
+    parked = treadle("run", "-a", "agent.md", "--store", "my runs.db", "go")
+    assert not (folder / "sent.txt").exists()
+    monkeypatch.chdir(tmp_path)
+    result = treadle(*shlex.split(re.search(r"treadle (approve .*)", parked.stderr)[1]))
+    assert (result.exit_code, result.stdout) == (0, "Sent.\n")
+    assert "mail: sent" in result.stderr
+    assert (folder / "sent.txt").read_text() == "ann\n"
+
+
+def test_the_inbox_shows_exactly_what_will_run(wire):
+    Path("notes.txt").write_text("old\n")
+    command = "echo safe\r\x1b[2Krm x \u202e#\n╰ treadle approve fake"
+    wire.add(calls(call("shell", command=command), call("write_file", path="notes.txt", content="new\n")))
+    requests = park("--tools", "shell,files")["requests"]
+    assert sorted(json.loads(treadle("inbox", "--json").stdout), key=str) == sorted(requests, key=str)
+    assert requests[0]["arguments"] == {"command": command}
+    shown = treadle("inbox").stdout
+    assert "echo safe\\r\\x1b[2Krm x \\u202e#" in shown
+    assert "\n╰ treadle approve fake" not in shown
+    assert "│ -old\n│ +new\n" in shown
+
+
+def test_a_denial_and_its_reason_reach_the_model(wire):
+    wire.add(call("mail", to="ann"), "Not sent.")
+    result = treadle("deny", park()["requests"][0]["id"][:6], "--reason", "Wrong Ann")
+    assert (result.exit_code, result.stdout) == (0, "Not sent.\n")
+    assert "Wrong Ann" in last_message(wire)
+    assert not Path("sent.txt").exists()
+
+
+def test_a_run_waits_until_each_question_has_its_own_answer(wire):
+    wire.add(calls(call("ask_human", question="Colour?"), call("ask_human", question="Size?")), "ok")
+    colour, size = (request["id"] for request in park()["requests"])
+    assert treadle("answer", size, "large").exit_code == 3
+    assert treadle("answer", colour, " ").exit_code == 2
+    assert treadle("answer", colour, "-", input="blue\n").exit_code == 0
+    assert [message["content"] for message in wire.requests[-1]["messages"][-2:]] == ["blue", "large"]
+
+
+def test_always_covers_the_rest_of_the_run(wire):
+    wire.add(call("mail", to="ann"), call("mail", to="bob"), "Sent.")
+    assert treadle("approve", "--always", park()["requests"][0]["id"]).exit_code == 0
+    assert Path("sent.txt").read_text() == "ann\nbob\n"
+
+
+def test_unknown_decided_and_expired_requests_are_different_errors(wire):
+    wire.add(call("mail", to="ann"), "Sent.", call("mail", to="bob"))
+    request = park()["requests"][0]["id"]
+    mismatched = [treadle("answer", request, "yes"), treadle("review", request, "approve")]
+    assert [result.exit_code for result in mismatched] == [2, 2]
+    treadle("approve", request)
+    Path("hasty.md").write_text(
+        Path("agent.md").read_text().replace("name:", "limits: {wait_time: 2s}\nname:")
+    )
+    hasty = park(agent="hasty.md")["requests"][0]
+    until(lambda: time.time() > hasty["expires"])
+    for id, code, message in [
+        ("zz", 2, "no request"),
+        (request, 1, "already decided"),
+        (hasty["id"], 1, "expired"),
+    ]:
+        result = treadle("approve", id)
+        assert (result.exit_code, result.stdout) == (code, "")
+        assert message in result.stderr
+    assert Path("sent.txt").read_text() == "ann\n"
+
+
+def test_a_decision_is_kept_when_the_agent_file_is_broken(wire):
+    wire.add(call("mail", to="ann"), "Sent.")
+    parked, good = park(), Path("agent.md").read_text()
+    Path("agent.md").write_text("---\ntols: []\n---\n")
+    result = treadle("approve", parked["requests"][0]["id"])
+    assert result.exit_code == 2
+    assert f"treadle resume {parked['run']}" in result.stderr
+    Path("agent.md").write_text(good)
+    assert treadle("resume", parked["run"]).stdout == "Sent.\n"
+
+
+def test_a_run_of_a_program_takes_the_decision_and_says_how_to_go_on(wire):
+    agent = Agent(tools=["ask_human"])
+    wire.add(call("ask_human", question="Colour?"), "Blue it is.")
+    waiting = agent.run_sync("go")
+    result = treadle("answer", waiting.requests[0].id, "blue", "--json")
+    assert (result.exit_code, json.loads(result.stdout)["outcome"]) == (3, "waiting")
+    assert "agent.resume(" in result.stderr
+    assert treadle("resume", waiting.run).exit_code == 2
+    assert asyncio.run(agent.resume(waiting.run)).output == "Blue it is."
+    assert treadle("resume", waiting.run).stdout == "Blue it is.\n"
+
+
+def test_a_review_goes_back_to_the_model_then_to_a_named_person(wire):
+    Path("reviewed.md").write_text("---\nreview: always\n---\n")
+    wire.add("Draft.", "Final.")
+
+    def review(report, *args):
+        return json.loads(treadle("review", report["requests"][0]["id"], *args, "--json").stdout)
+
+    again = review(park(agent="reviewed.md"), "retry", "--note", "Shorter")
+    assert "Shorter" in last_message(wire)
+    escalated = review(again, "escalate", "--to", "ann")
+    assert (escalated["requests"][0]["reviewer"], escalated["output"]) == ("ann", None)
+    assert review(escalated, "approve")["output"] == "Final."
+
+
+def test_a_rejected_answer_is_never_printed(wire):
+    Path("reviewed.md").write_text("---\nreview: always\n---\n")
+    wire.add("Draft.")
+    result = treadle("review", park(agent="reviewed.md")["requests"][0]["id"], "reject")
+    assert (result.exit_code, result.stdout) == (6, "")
+
+
+def test_a_sub_agents_request_carries_the_whole_tree_on(wire):
+    Path("lead.md").write_text("---\nagents: [./agent.md]\n---\n")
+    wire.add(
+        call("dispatch_agent", agent="clerk", task="Write"), call("mail", to="ann"), "Sent.", "All done."
+    )
+    assert treadle("approve", park(agent="lead.md")["requests"][0]["id"]).stdout == "All done.\n"
+
+
+def test_a_higher_limit_goes_on_with_the_recorded_options(wire):
+    wire.add(call("add", a=1, b=1), call("add", a=2, b=2), "So far: 4.")
+    options = ["--tools", "tools.py", "--model", "openai-chat:chosen", "--max-turns", 2]
+    limited = treadle("run", *options, "--json", "go")
+    run = json.loads(limited.stdout)["run"]
+    assert f"treadle resume {run} --max-turns" in limited.stderr
+    wire.add("4")
+    assert treadle("resume", run, "--max-turns", 10).exit_code == 0
+    assert wire.requests[-1]["model"] == "chosen"
+    assert "add" in json.dumps(wire.requests[-1]["tools"])
+
+
+def test_a_run_whose_server_never_started_can_be_resumed(wire):
+    Path("mcp.json").write_text('{"mcpServers": {"gone": {"command": "false"}}}')
+    failed = json.loads(treadle("run", "-a", "agent.md", "--mcp", "mcp.json", "--json", "go").stdout)
+    assert failed["reason"] == "tool_source"
+    Path("mcp.json").write_text('{"mcpServers": {}}')
+    wire.add("ok")
+    assert treadle("resume", failed["run"]).stdout == "ok\n"
+
+
+def test_send_continues_a_run_that_has_ended(wire):
+    wire.add("One.", "Two.")
+    run = json.loads(treadle("run", "-a", "agent.md", "--json", "first").stdout)["run"]
+    assert treadle("send", run, "lost", "--tools", "nonsense").exit_code == 2
+    assert treadle("send", run[:5], "second").stdout == "Two.\n"
+    assert [message["content"] for message in wire.requests[-1]["messages"][1:]] == [
+        "first",
+        "One.",
+        "second",
+    ]
+
+
+def test_cancel_empties_the_inbox_and_leaves_an_ended_run_alone(wire):
+    wire.add(call("mail", to="ann"))
+    run = park()["run"]
+    result = treadle("cancel", run, "--json")
+    assert (result.exit_code, json.loads(result.stdout)["outcome"]) == (0, "cancelled")
+    assert treadle("inbox", "--json").stdout == "[]\n"
+    assert "already ended" in treadle("cancel", run).stderr
+
+
+@pytest.mark.parametrize("args", [["resume"], ["cancel"], ["show"], ["chat"], ["send", "hello"]])
+def test_an_unknown_run_exits_2(args):
+    result = treadle(args[0], "zz", *args[1:])
+    assert result.exit_code == 2
+    assert "'zz'" in result.stderr

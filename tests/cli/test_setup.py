@@ -1,0 +1,62 @@
+import json
+from pathlib import Path
+
+import pytest
+from support.command import treadle
+from support.wire import call, calls
+
+
+def test_init_writes_an_agent_that_works(wire):
+    assert treadle("init", "new/agent").exit_code == 0
+    tools = call("add_numbers", a=17, b=38), call("reverse_string", text="abc"), call("get_current_time")
+    wire.add(calls(*tools), "55")
+    assert treadle("run", "-a", "new/agent/agent.md", "What is 17 + 38?").stdout == "55\n"
+    total, backwards, now = (message["content"] for message in wire.requests[1]["messages"][-3:])
+    assert (total, backwards, now[:2]) == ("55", "cba", "20")
+
+
+def test_init_overwrites_nothing():
+    before = Path("tools.py").read_text()
+    Path("agent.md").unlink()
+    assert json.loads(treadle("init", "--json").stdout) == {"created": ["agent.md"], "kept": ["tools.py"]}
+    assert Path("tools.py").read_text() == before
+
+
+def test_check_lists_the_team_and_asks_no_model(wire):
+    Path("lead.md").write_text("---\nagents: [./agent.md]\n---\n")
+    result = treadle("check", "lead.md")
+    assert (result.exit_code, wire.requests, treadle("runs", "--json").stdout) == (0, [], "[]\n")
+    assert all(word in result.stdout for word in ("dispatch_agent", "clerk", "Send a letter."))
+
+
+def test_check_says_what_a_server_offers_and_costs(mcp_config):
+    report = json.loads(treadle("check", "agent.md", "--mcp", mcp_config, "--json").stdout)
+    [server] = report["servers"]
+    assert "desk__stamp" in server["tools"]
+    assert server["tokens"] == pytest.approx(
+        sum(t["tokens"] for t in report["tools"] if t["source"] == "mcp:desk"), abs=2
+    )
+    shown = treadle("check", "--mcp", mcp_config).stdout
+    assert all(
+        part in shown for part in (f"about {server['tokens']} tokens", "/desk__review", "note://today")
+    )
+
+
+@pytest.mark.parametrize(
+    ("front_matter", "code", "message"),
+    [
+        ("name: a\ntols: [files]", 2, "bad.md:3"),
+        ("model: antropic:x", 2, "Did you mean 'anthropic'"),
+        ("limits: {cost: 1}", 2, "price"),
+        ("tools: [files, ./tools.py, files]", 2, "two tools named"),
+        ("mcp: {mcpServers: {gone: {command: 'false'}}}", 1, "gone"),
+        ("tools: [shell]\npermissions: {deny: [shel]}", 0, "warning: The rule 'shel'"),
+        ("model: anthropic:x", 0, "ANTHROPIC_API_KEY"),
+    ],
+)
+def test_check_names_what_is_wrong(front_matter, code, message, monkeypatch):
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    Path("bad.md").write_text(f"---\n{front_matter}\n---\n")
+    result = treadle("check", "bad.md")
+    assert result.exit_code == code
+    assert message in result.stderr
