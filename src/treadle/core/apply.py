@@ -113,10 +113,15 @@ def _resumed(state: State, event: e.Resumed) -> None:
 
 def _forked(state: State, event: e.Forked) -> None:
     state.granted.clear()
-    state.check = state.review = state.reviewed = None
+    state.check = state.review = state.reviewed = state.trace = None
     for slot in state.batch.values():
         slot.request = slot.decided = None
     _rewrite(state, state.messages)
+
+
+def _noted(state: State, event: e.Noted) -> None:
+    if event.topic == e.TRACE:
+        state.trace = event.text
 
 
 def _stopped(state: State, event: e.Stopped) -> None:
@@ -438,5 +443,5 @@ _TRANSITIONS: dict[type[e.Event], Callable[[State, Any], None]] = {
     e.CallFinished: _call_finished,
     e.Cleared: _cleared,
     e.Compacted: _compacted,
-    e.Noted: lambda state, event: None,
+    e.Noted: _noted,
 }

@@ -8,6 +8,7 @@ from treadle.core.outcomes import Decision, Done, NotDone, Request
 from treadle.core.setup import Setup
 
 FORMAT = 1
+TRACE = "trace"  # the topic of a note whose text is a W3C traceparent
 
 
 class _Event(Record, frozen=True, kw_only=True):

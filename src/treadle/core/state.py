@@ -74,6 +74,7 @@ class State(Struct):
     seq: int = 1  # events so far
     now: float = 0.0  # when the last one happened
     title: str = ""
+    trace: str | None = None  # the span that the latest task's work belongs under
 
     turns: int = 0
     elapsed: float = 0.0

@@ -9,6 +9,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from treadle.runtime import telemetry
+
 T = TypeVar("T")
 
 
@@ -25,6 +27,7 @@ def block_on(work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run(_until_terminated(work, terminated))
     finally:
         if terminated:
+            telemetry.close()
             signal.raise_signal(signal.SIGTERM)
 
 

@@ -41,6 +41,10 @@ class CallContext:
 
     async def perform(self) -> None:
         """Run the tool and record how the call ended. A cancelled call records nothing: it is lost."""
+        with self._driver.trace.call(self._call):
+            await self._perform()
+
+    async def _perform(self) -> None:
         try:
             output = await self._output()
         finally:

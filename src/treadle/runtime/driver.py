@@ -17,7 +17,7 @@ from treadle.core.errors import AlreadyDecided, Expired, RunLost, ToolSourceErro
 from treadle.core.messages import Call
 from treadle.core.outcomes import Cancelled, Done, Failed, Outcome, Refused, Request, Waiting
 from treadle.core.setup import Setup
-from treadle.runtime import tree, turns
+from treadle.runtime import telemetry, tree, turns
 from treadle.runtime.call import CallContext
 from treadle.runtime.host import Kit, Left
 from treadle.runtime.journal import Journal
@@ -37,6 +37,7 @@ class Driver:
         self.journal, self.agent, self.parent = journal, agent, parent
         self.host, self.state = journal.host, journal.state
         self.reported = self.state.usage if parent is None else None
+        self.trace = telemetry.trace_of(self)
         self._kit: Kit | None = None
         self._setup: Setup | None = None
         self._calls: set[asyncio.Task[None]] = set()
@@ -65,11 +66,14 @@ class Driver:
             stack.enter_context(self.host.store.watch(state.run, self._on_mail))
             while True:
                 if self._has_work():
-                    try:
-                        outcome = await self._work(stack)
-                    finally:
-                        await self._end_calls()
-                    await self._stop(outcome)
+                    if journal.stored:
+                        journal.record(e.Resumed())
+                    with self.trace.work():
+                        try:
+                            outcome = await self._work(stack)
+                        finally:
+                            await self._end_calls()
+                        await self._stop(outcome)
                 else:
                     journal.take_mail()
                 await journal.commit(sync=True, release=True)
@@ -87,8 +91,6 @@ class Driver:
 
     async def _work(self, stack: AsyncExitStack) -> Outcome[Any]:
         journal, state = self.journal, self.state
-        if journal.stored:
-            journal.record(e.Resumed())
         try:
             if self._kit is None and self.agent is not None and not journal.has_cancel():
                 self._kit = await self._interruptibly(stack.enter_async_context(self.host.equip(self)))

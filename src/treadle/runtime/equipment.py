@@ -144,7 +144,7 @@ class Equipment:
 
     async def reply(self, view: View, emit: Emit) -> Reply:
         assert self._router is not None  # a flow is never asked
-        return await self._router.reply(view, emit)
+        return await self._driver.trace.reply(self._router.reply, view, emit)
 
     async def gate(self, call: Call) -> Gated | CallFinished:
         return await gate.gate(self._agents, self._driver.state, call, self._tools.get(call.tool))

@@ -69,6 +69,7 @@ class Host:
     clock: Callable[[], float] = time.time
     scrub: Scrubber = field(default_factory=lambda: Scrubber(secrets_in(os.environ)))
     asking: asyncio.Lock = field(default_factory=asyncio.Lock)  # a person takes one request at a time
+    traced: bool = False  # report to OpenTelemetry, if that is on; replay never does
     leaving: bool = False  # start nothing more, and leave the runs for another driver
 
 

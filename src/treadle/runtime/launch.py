@@ -48,7 +48,7 @@ def store_at(location: Location) -> Store:
 def host_for(options: DriveOptions) -> Host:
     watch = options.get("watch")
     store = store_at(options.get("store"))
-    return Host(store, equip, options.get("deps"), options.get("ask"), [watch] if watch else [])
+    return Host(store, equip, options.get("deps"), options.get("ask"), [watch] if watch else [], traced=True)
 
 
 def started(agent: "Agent[Any]", options: StartOptions) -> Started:
