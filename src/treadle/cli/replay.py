@@ -194,7 +194,7 @@ async def fork(
     """
     journals, own = await files.load(source, store), not files.is_file(source)
     said = [] if prompt is None else [await keyboard.text_of(prompt)]
-    pieces = [*said, *(Path(each).absolute() for each in attach)]
+    pieces: list[str | Path] = [*said, *(Path(each).absolute() for each in attach)]
     origin = options.merged(origin_of(journals) if own else None, given)
     if origin is None and not given.options.keys() & {"tools", "mcp", "skills"} and _had_an_agent(journals):
         raise ConfigError(

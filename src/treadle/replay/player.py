@@ -2,9 +2,10 @@
 
 import os
 from collections import defaultdict
-from contextlib import AsyncExitStack, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -12,9 +13,11 @@ from treadle.core.apply import begin
 from treadle.core.errors import ConfigError
 from treadle.core.events import Configured, Started
 from treadle.core.outcomes import Outcome
+from treadle.core.ports.store import Memory, Store
 from treadle.core.secrets import Scrubber
 from treadle.core.setup import Origin
 from treadle.core.state import State
+from treadle.core.summary import Summary
 from treadle.replay import export
 from treadle.replay.export import FilePath, Journals
 from treadle.replay.kit import RecordedKit
@@ -68,6 +71,25 @@ def workspace_for(start: Started, agent: Agent[Any], *, own: bool) -> str:
     )
 
 
+class _Unshared:
+    """A store for drivers whose mail and sub-runs are on tape. Only a live tool's notes ever reach it."""
+
+    files = ()
+
+    @cached_property
+    def _notes(self) -> Store:
+        return private_store()
+
+    def watch(self, run: str, wake: object) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    async def descendants(self, run: str) -> list[Summary]:
+        return []
+
+    def memory(self, scope: str) -> Memory:
+        return self._notes.memory(scope)
+
+
 @dataclass
 class Player:
     """Meets `Referee`."""
@@ -85,6 +107,7 @@ class Player:
             raise ConfigError("A replay has live tools or a live model, not both. That would be a fork.")
         self.difference: Difference | None = None
         self._root, self._workspace = next(iter(self.journals)), ""
+        self._store = cast(Store, _Unshared())
         self._notes: dict[str, None] = {}
         self._tapes: dict[str, Tape] = {}
         self._children: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -100,7 +123,7 @@ class Player:
         self._workspace = workspace_for(start, agent or self.stand_in, own=self.own)
         if start.workspace and not self.live_tools:
             self._workspace = start.workspace  # recorded calls may spell it out
-        with closing(private_store()) as self._store, suppress(Diverged):
+        with suppress(Diverged):
             await self.play(self._root, agent, None)
         turns = sum(tape.state.turns for tape in self._tapes.values())
         return Report(start.run, start.agent, turns, len(self._tapes), self.difference, tuple(self._notes))

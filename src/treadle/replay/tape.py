@@ -26,6 +26,7 @@ from treadle.runtime.journal import Journal
 Ending = e.CallFinished | e.CallParked
 
 _MAIL = (e.Configured, e.Said, e.Decided, e.CancelRequested, e.Woken, e.Capped)
+_ASIDES = (e.Noted, e.Charged)
 _CONSULTED = (e.Replied, e.ModelFailed, e.Compacted, e.SummedUp, e.Checked)
 
 
@@ -52,7 +53,8 @@ class Tape(Journal):
         super().__init__(host, fold(events[: self.first]), None, [])
         self.events, self._referee = events, referee
         self.on_setup: Callable[[], None] = lambda: None
-        self._roles, self._endings = _roles(events)
+        roles, self._endings = _roles(events)
+        self._next_own, self._past_background = _next(roles, _Role.OWN), _next(roles, _Role.OWN, _Role.MAIL)
         self._awaited: dict[str, Ending | None] = {}  # calls that the driver started and has not ended
         self._setup: object = None
         self._held = True
@@ -72,39 +74,46 @@ class Tape(Journal):
 
     def upcoming(self) -> e.Event | None:
         """What the recorded driver did next."""
-        return self._at(self._skip(_Role.BACKGROUND))
+        return self._at(self._past_background[self.state.seq])
 
     def ending(self, call: str) -> Ending | None:
         """How this attempt at a call ended. None if it was lost."""
         return self._awaited.get(call)
 
     def take_mail(self) -> None:
-        self.mail = []
-        state, end = self.state, self._skip(_Role.MAIL, _Role.BACKGROUND)
-        if isinstance(self._at(end), _CONSULTED):  # the driver had decided before these came
-            while end > state.seq and isinstance(self.events[end - 1], e.Noted):
-                end -= 1
-        due = self.events[state.seq : end]
-        if not any(isinstance(each, Ending) and each.call in self._awaited for each in due):
-            self._play(end)
+        self.mail, state = [], self.state
+        if (end := self._next_own[state.seq]) > state.seq:
+            self._deliver(end)
         if state.setup.tools and state.setup is not self._setup:  # one with no tools never got going
             self._setup = state.setup
             self.on_setup()
         self._stop_if_over()
-        if state.batch and not self._awaited and isinstance(decide(state), Join):
+        running = not self._awaited and any(slot.phase == "running" for slot in state.batch.values())
+        if running and isinstance(decide(state), Join):  # nothing would ever end that wait
             self.diverge(compare.of_events(self.events[state.seq], "a call is still running", state))
 
+    def _deliver(self, end: int) -> None:
+        """All at once or not yet, so that the driver decides on what the recorded one saw."""
+        start = self.state.seq
+        if isinstance(self._at(end), _CONSULTED):  # the driver had decided before these notes came
+            while end > start and isinstance(self.events[end - 1], e.Noted):
+                end -= 1
+        if not any(
+            isinstance(each, Ending) and each.call in self._awaited for each in self.events[start:end]
+        ):
+            self._play(end)
+
     def record(self, event: e.Event) -> None:
-        if isinstance(event, e.Noted | e.Charged):
+        if isinstance(event, _ASIDES):
             return
         if isinstance(event, Ending) and event.call in self._awaited:
             recorded = self._awaited.pop(event.call)
             if isinstance(recorded, e.CallFinished) and not self._agree(recorded, event):
                 self._referee.find(compare.of_events(recorded, event, self.state), self.state)
             return
-        self._play(self._skip(_Role.BACKGROUND))
+        self._play(self._past_background[self.state.seq])
         if isinstance(event, e.Gated | e.CallFinished):
-            self._play(self._skip(_Role.MAIL, _Role.BACKGROUND))
+            self._play(self._next_own[self.state.seq])
             if self.state.cancelling:  # it cut the gating short
                 return
         if not isinstance(event, e.Resumed):
@@ -138,12 +147,6 @@ class Tape(Journal):
     def _at(self, position: int) -> e.Event | None:
         return self.events[position] if position < len(self.events) else None
 
-    def _skip(self, *roles: _Role) -> int:
-        position = self.state.seq
-        while position < len(self.events) and self._roles[position] in roles:
-            position += 1
-        return position
-
     def _play(self, end: int) -> None:
         while self.state.seq < end:
             apply(self.state, self.events[self.state.seq])
@@ -160,10 +163,18 @@ def _roles(events: Sequence[e.Event]) -> tuple[list[_Role], dict[int, Ending]]:
             running.clear()
         elif isinstance(event, Ending) and event.call in running:
             role, endings[running.pop(event.call)] = _Role.BACKGROUND, event
-        elif isinstance(event, e.Noted | e.Charged):
+        elif isinstance(event, _ASIDES):
             role = _Role.BACKGROUND
         roles.append(role)
     return roles, endings
+
+
+def _next(roles: Sequence[_Role], *wanted: _Role) -> list[int]:
+    """For each position, the first one from there on with such a role, or else the end."""
+    found = [len(roles)] * (len(roles) + 1)
+    for position in reversed(range(len(roles))):
+        found[position] = position if roles[position] in wanted else found[position + 1]
+    return found
 
 
 def _is_mail(event: e.Event) -> bool:

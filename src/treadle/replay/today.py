@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -57,13 +57,16 @@ class Today:
 
     async def open(self, stack: AsyncExitStack) -> None:
         """Only the built-in toolsets are known to start nothing."""
-        site = site_of(self._driver) if self._live else Site(self._workspace, lambda _: None, (data_dir(),))
         for toolset in self.agent.parts.toolsets:
             if self._live or is_built_in(toolset):
-                opening = toolset if self._live else _idle(toolset)
-                self._boxes.append(await stack.enter_async_context(opening.open(site)))
+                self._boxes.append(await stack.enter_async_context(self._opening(toolset)))
             else:
                 self._boxes.append(None)
+
+    def _opening(self, toolset: Toolset) -> AbstractAsyncContextManager[Toolbox]:
+        if self._live:
+            return toolset.open(site_of(self._driver))
+        return _idle(toolset).open(Site(self._workspace, lambda _: None, (data_dir(),)))
 
     def assemble(self, recorded: Setup) -> Setup:
         """Today's setup, with what cannot be known today taken from this one."""
