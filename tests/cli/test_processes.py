@@ -79,3 +79,18 @@ def test_after_a_kill_a_person_decides_whether_the_call_runs_again(wire):
     wire.add("Done.")
     assert treadle("approve", request["id"]).stdout == "Done.\n"
     assert Path("held").exists()
+
+
+def test_a_decision_is_left_to_the_service_that_has_the_agent(wire):
+    wire.add(call("mail", to="ann"), "Sent.")
+    parked = json.loads(treadle("run", "-a", "agent.md", "--json", "go").stdout)
+    with spawn("worker", "agent.md", stderr=subprocess.DEVNULL) as worker:
+        try:
+            assert b"clerk" in worker.stdout.readline()
+            result = treadle("approve", parked["requests"][0]["id"])
+            assert (result.exit_code, result.stdout) == (0, "")
+            assert "The service that runs clerk" in result.stderr
+            until(lambda: json.loads(treadle("runs", "--json").stdout)[0]["outcome"] == "done")
+        finally:
+            worker.kill()
+    assert Path("sent.txt").read_text() == "ann\n"

@@ -22,13 +22,15 @@ COMMANDS = {
     "runs": ("runs:runs", "List and search runs."),
     "show": ("show:show", "Show a run's transcript, journal or use of context."),
     "inbox": ("inbox:inbox", "List the requests that wait for a person."),
-    "approve": ("inbox:approve", "Let a call run."),
-    "deny": ("inbox:deny", "Refuse a call or a question."),
-    "answer": ("inbox:answer", "Answer an agent's question."),
-    "review": ("inbox:review", "Approve, reject, retry or escalate an answer."),
+    "approve": ("decisions:approve", "Let a call run."),
+    "deny": ("decisions:deny", "Refuse a call or a question."),
+    "answer": ("decisions:answer", "Answer an agent's question."),
+    "review": ("decisions:review", "Approve, reject, retry or escalate an answer."),
     "export": ("replay:export", "Write a run and its sub-runs to one file."),
     "replay": ("replay:replay", "Hold today's agent against a recorded run."),
     "fork": ("replay:fork", "Start a new run from a turn of an old one."),
+    "serve": ("serve:serve", "Run agents unattended: triggers, the API and the console."),
+    "worker": ("serve:worker", "Do a service's work, with no API."),
     "init": ("init:init", "Write a small agent to start from."),
     "check": ("check:check", "Check an agent file, and list its tools."),
     "prune": ("runs:prune", "Delete old runs."),
@@ -84,6 +86,8 @@ def _explained() -> Iterator[None]:
         sys.exit(BROKEN_PIPE)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
+        if isinstance(error, FileNotFoundError) and not where:  # from os.getcwd
+            where = "The current folder is gone: "
         output.error(f"{where}{error.strerror or error}.")
         sys.exit(1)
 

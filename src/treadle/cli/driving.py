@@ -28,6 +28,8 @@ async def drive(work: Work, store: Location, display: Quiet, run: str | None = N
         display(update)
 
     async def ask(request: Request) -> Decision | None:
+        if not keyboard.attended():
+            return None
         from treadle.cli import asking
 
         with display.paused():

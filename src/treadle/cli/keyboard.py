@@ -61,14 +61,16 @@ async def lines() -> AsyncIterator[str]:
 @contextmanager
 def hushed() -> Iterator[None]:
     """Keys wait unseen for the next prompt, and do not tear what is being drawn."""
-    if sys.platform == "win32" or not attended():
+    # A pager at the other end of a pipe sets the terminal's modes too.
+    if sys.platform == "win32" or not (attended() and output.is_terminal(output.stdout())):
         yield
         return
     import termios
 
     def set_modes(modes: list[Any]) -> None:
-        with suppress(termios.error):
-            termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+        if attended():  # the job may have been sent to the background since
+            with suppress(termios.error):
+                termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
 
     before = termios.tcgetattr(sys.stdin)
     set_modes([*before[:3], before[3] & ~termios.ECHO, *before[4:]])

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import click
+
 from treadle.cli import output, requests, words
 from treadle.cli.ink import Line, Span, block, dim
 from treadle.cli.options import command_line
@@ -25,6 +27,10 @@ def conclude(summary: Summary, as_json: bool, quiet: bool = False) -> int:
         output.write(answer(outcome))
     if not (quiet and isinstance(outcome, Done)):
         output.tell_lines(ending(summary))
+    if click.get_current_context().params.get("store") == ":memory:" and not isinstance(outcome, Done):
+        output.tell(
+            "The store is :memory:, so this run ends with the process. Use a file to go on later.", "yellow"
+        )
     return exit_code(summary)
 
 
