@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from treadle.core.ports.tool import Context
     from treadle.core.rules import Permissions
     from treadle.core.setup import Limits
+    from treadle.harness.service import Service
     from treadle.models import Price
     from treadle.replay.export import export
     from treadle.replay.fork import fork
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from treadle.runtime.answers import Review
     from treadle.runtime.host import Update
     from treadle.runtime.runs import Runs
+    from treadle.server.app import create_app
     from treadle.tools.python import tool
 
 _HOMES = {
@@ -54,6 +56,7 @@ _HOMES = {
     "core.ports.tool": "Context",
     "core.rules": "Permissions",
     "core.setup": "Limits",
+    "harness.service": "Service",
     "models": "Price",
     "replay.export": "export",
     "replay.fork": "fork",
@@ -61,14 +64,16 @@ _HOMES = {
     "runtime.answers": "Review",
     "runtime.host": "Update",
     "runtime.runs": "Runs",
+    "server.app": "create_app",
     "tools.python": "tool",
 }
 
 __all__ = [
     "Agent", "AlreadyDecided", "Cancelled", "ConfigError", "Context", "Decision", "Done", "Expired", "Failed",
     "Incomplete", "Limited", "Limits", "Media", "Model", "ModelError", "NotFound", "Outcome", "Peers",
-    "Permissions", "Price", "Refused", "Request", "Review", "RunBusy", "Runs", "Settings", "StoreError",
-    "ToolError", "TreadleError", "Update", "Usage", "Waiting", "events", "export", "fork", "messages", "tool",
+    "Permissions", "Price", "Refused", "Request", "Review", "RunBusy", "Runs", "Service", "Settings",
+    "StoreError", "ToolError", "TreadleError", "Update", "Usage", "Waiting", "create_app", "events", "export",
+    "fork", "messages", "tool",
 ]  # fmt: skip
 
 

@@ -15,7 +15,8 @@ from msgspec.structs import asdict
 
 from treadle.core.errors import ConfigError
 from treadle.core.text import seconds, suggest
-from treadle.runtime.parts import listed, record
+from treadle.runtime.parts import record
+from treadle.tools.box import listed
 
 if TYPE_CHECKING:
     from treadle.runtime.agent import Agent

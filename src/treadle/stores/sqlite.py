@@ -29,6 +29,7 @@ T = TypeVar("T")
 PATIENCE = 30.0  # seconds to wait for another process's lock
 _CHECKPOINT_EVERY = 250  # writes
 _READERS = 3
+_ENDINGS = ("", "-wal", "-shm", "-journal", "-engine", "-engine-wal", "-engine-shm", "-lock")
 _CROWD = 8  # live runs, from which it pays to wait for company
 _READ, _WRITE = "BEGIN", "BEGIN IMMEDIATE"
 _FAULTS = (sqlite3.Error, OSError, OverflowError, UnicodeError)
@@ -47,7 +48,7 @@ class _Slot:
 class SQLite:
     def __init__(self, path: Path | None) -> None:
         self.name = str(path or ":memory:")
-        self.files = tuple(Path(f"{path}{end}") for end in ("", "-wal", "-shm", "-journal", "-lock") if path)
+        self.files = tuple(Path(f"{path}{end}") for end in _ENDINGS if path)
         self.leases = FileLeases(self.files[-1]) if path else LocalLeases()
         self._path = path
         self._writer = _Slot()

@@ -72,8 +72,14 @@ def read(path: Path) -> Document:
         raise ConfigError(
             f"{path}:{before or 1}: the front matter never ends. Close it with a line of '---'."
         )
-    document = Document(path, text[closing.end() :].strip())
-    if (node := _parse(text[opening.end() : closing.start()], path, before)) is not None:
+    front, body = text[opening.end() : closing.start()], text[closing.end() :]
+    return with_values(Document(path, body.strip()), front, before)
+
+
+def with_values(document: Document, front: str, before: int = 0) -> Document:
+    """Fill a document from YAML that starts after `before` lines of its file."""
+    path = document.path
+    if (node := _parse(front, path, before)) is not None:
         values = _value(node, (), document, before)
         if not isinstance(values, dict):
             raise ConfigError(f"{path}:{before + 1}: front matter is lines of 'key: value'.")

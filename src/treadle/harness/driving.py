@@ -1,0 +1,89 @@
+"""Drive one run for the service. A job may come twice or late, so the run says if it needs a driver."""
+
+import time
+from typing import Any
+
+from msgspec.structs import replace
+
+from treadle.core.errors import NotFound, RunBusy, RunLost, StoreError, TreadleError
+from treadle.core.events import Resumed, Stopped
+from treadle.core.outcomes import Failed, NotDone, Refused, Waiting
+from treadle.harness import admission, logs
+from treadle.harness.errors import Rejected
+from treadle.harness.station import Station
+from treadle.runtime import agent_file
+from treadle.runtime.agent import Agent
+from treadle.runtime.driver import Driver
+from treadle.runtime.host import Left
+from treadle.runtime.journal import Journal
+from treadle.tools.threads import in_thread
+
+
+async def drive(station: Station, agent: Agent[Any], run: str) -> None:
+    try:
+        journal = await Journal.claim(station.host, run)
+    except (RunBusy, NotFound):
+        return
+    try:
+        if _needs_a_driver(journal):
+            await _drive(station, agent, journal)
+    except Left:
+        logs.info("run.left", run=run, agent=agent.name)
+    except RunLost:
+        logs.warning("run.taken_over", run=run, agent=agent.name)
+    except StoreError:
+        raise  # the run stays as it is, and is taken again when the store is back
+    except Exception as error:  # it would happen again at every attempt, so it becomes the outcome
+        await journal.release()
+        await _stop(await Journal.claim(station.host, run), _failure(error, run))
+    finally:
+        await journal.release()
+
+
+def _needs_a_driver(journal: Journal) -> bool:
+    outcome = journal.state.outcome
+    requests = outcome.requests if isinstance(outcome, Waiting) else ()
+    expired = any(each.expires is not None and each.expires <= time.time() for each in requests)
+    return outcome is None or bool(journal.mail) or expired
+
+
+async def _drive(station: Station, agent: Agent[Any], journal: Journal) -> None:
+    state, rate = journal.state, agent.duties.rate
+    if rate.daily_cost is not None and not state.size and state.outcome is None:
+        # The cap may have been reached while this run waited its turn.
+        await station.database.read(lambda connection: admission.check_spend(connection, rate, agent.name))
+    if (
+        (origin := state.setup.origin) is not None
+        and origin != agent.origin
+        and "trigger" not in state.start.labels
+    ):
+        agent = await in_thread(agent_file.load, origin)  # begun on the command line, with its own options
+    with station.metrics.driving.track_inprogress(), station.metrics.seconds.labels(agent.name).time():
+        await Driver(journal, agent).drive()
+
+
+def _failure(error: Exception, run: str) -> NotDone:
+    if isinstance(error, Rejected):
+        return Refused("admission", str(error))
+    if isinstance(error, TreadleError):
+        return Failed("config", f"{error} Then: treadle resume {run}")
+    logs.error("run.crashed", error, run=run)
+    return Failed("internal", f"{type(error).__name__}: {error}")
+
+
+async def _stop(journal: Journal, outcome: NotDone) -> None:
+    state = journal.state
+    try:
+        while journal.held:  # mail that comes meanwhile keeps the lease
+            journal.record(Resumed())
+            journal.take_mail()
+            totals = {
+                "run": state.run,
+                "agent": state.start.agent,
+                "turns": state.turns,
+                "usage": state.usage,
+            }
+            journal.record(Stopped(replace(outcome, **totals)))
+            await journal.commit(sync=True, release=True)
+    finally:
+        await journal.release()

@@ -1,0 +1,55 @@
+"""What is said about an outcome. Only a `Done` carries text of the model's: no `partial` ever leaves."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from treadle.core.outcomes import Done, Outcome, Request, Waiting
+from treadle.core.text import shorten
+
+ANSWER = "run.done"
+
+_COMMANDS = {"question": "answer {} TEXT", "review": "review {} approve"}
+
+
+def about(outcome: Outcome[Any], labels: Mapping[str, str]) -> dict[str, Any]:
+    """The body of a delivery or a notice, and the data of the event that the outcome fires."""
+    facts: dict[str, Any] = {
+        "type": f"run.{outcome.name}",
+        "run": outcome.run,
+        "agent": outcome.agent,
+        "outcome": outcome.name,
+        "turns": outcome.turns,
+        "usage": msgspec.structs.asdict(outcome.usage),
+        "labels": dict(labels),
+    }
+    if isinstance(outcome, Done):
+        return facts | {"output": outcome.output}
+    requests = outcome.requests if isinstance(outcome, Waiting) else ()
+    return facts | {"reason": outcome.reason, "detail": outcome.detail, "requests": [*map(_brief, requests)]}
+
+
+def text(body: bytes) -> str:
+    """The same, for a file, a command or a chat: the answer alone, or a notice in words."""
+    facts = msgspec.json.decode(body)
+    if facts["type"] == ANSWER:
+        output = facts["output"]
+        return (
+            output if isinstance(output, str) else msgspec.json.format(msgspec.json.encode(output)).decode()
+        )
+    state = facts["type"].replace("run.", "").replace(".", " ")
+    reason = f" ({facts['reason']})" if facts.get("reason") else ""
+    lines = [f"Run {facts['run']} of {facts['agent']}: {state}{reason}. {facts['detail']}".strip()]
+    for request in facts.get("requests", ()):
+        subject = request["question"] or request["tool"] or request["reviewer"]
+        command = _COMMANDS.get(request["kind"], "approve {}").format(request["id"])
+        lines.append(f"- {request['kind']}{f' ({subject})' if subject else ''}: treadle {command}")
+    return "\n".join([*lines, f"More: treadle show {facts['run']}", ""])
+
+
+def _brief(request: Request) -> dict[str, Any]:
+    question = shorten(request.text, 300) if request.kind == "question" else None
+    return {name: getattr(request, name) for name in ("id", "kind", "tool", "reviewer")} | {
+        "question": question
+    }

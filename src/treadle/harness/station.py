@@ -1,0 +1,23 @@
+"""What the parts of one service share."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from treadle.harness.metrics import Metrics
+from treadle.harness.roster import Roster
+from treadle.runtime.host import Host
+from treadle.stores.database import Database
+
+
+@dataclass
+class Station:
+    roster: Roster
+    host: Host
+    database: Database
+    metrics: Metrics = field(default_factory=Metrics)
+    bells: list[asyncio.Event] = field(default_factory=list)
+
+    def stir(self) -> None:
+        """There is new work in the store. A worker would find it anyway, a moment later."""
+        for bell in self.bells:
+            bell.set()

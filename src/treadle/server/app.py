@@ -1,0 +1,85 @@
+"""The ASGI app of a service."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from treadle.core.errors import ConfigError, TreadleError
+from treadle.harness.service import Service
+from treadle.server import api, shapes
+from treadle.server.web import Calling, Serving, body_of, fault, reply
+
+_hooks = APIRouter()
+_probes = APIRouter()
+
+_HOOK = shapes.described(shapes.Accepted, 404, 429, takes=Any, status=202)
+_HOOK["responses"][200] = {"description": "Filtered out, or a greeting", **shapes.content(shapes.Ignored)}
+_HEALTH: dict[int | str, dict[str, Any]] = {code: shapes.content(shapes.Health) for code in (200, 503)}
+
+
+def create_app(service: Service) -> FastAPI:
+    """Run as it is, the app starts and stops the service. Mounted in another, that one's lifespan must."""
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with service:
+            yield
+
+    app = bare_app(service, lifespan=lifespan, openapi_url="/openapi.json")
+    app.include_router(_hooks)
+    app.include_router(api.router)
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(shapes.components())
+    return app
+
+
+def bare_app(service: Service, **options: Any) -> FastAPI:
+    """Health and metrics alone, as a worker offers them."""
+    app = FastAPI(
+        **{"openapi_url": None, **options},
+        title="Treadle",
+        version=version("treadle"),
+        docs_url=None,  # those pages load scripts from a CDN
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers=dict.fromkeys((TreadleError, RequestValidationError, HTTPException), _explain),
+    )
+    app.state.service = service
+    app.include_router(_probes)
+    return app
+
+
+@_hooks.post("/hooks/{name}", **_HOOK)
+async def receive_webhook(name: str, request: Request, service: Serving) -> Response:
+    """Signed as the trigger's `scheme` says. A repeated delivery gets the same run."""
+    received = await service.receive(name, request.headers, await body_of(request))
+    if received.run is None:
+        return reply(shapes.Ignored(challenge=received.challenge))
+    return reply(shapes.Accepted(received.run), 202)
+
+
+@_probes.get("/healthz", responses=_HEALTH)
+async def health(service: Serving) -> Response:
+    trouble = await service.trouble()
+    return reply(shapes.Health(trouble or "ok"), 503 if trouble else 200)
+
+
+@_probes.get("/metrics", response_class=PlainTextResponse, **shapes.described(None))
+async def metrics(service: Serving, caller: Calling) -> Response:
+    """For Prometheus."""
+    return Response(await service.metrics(caller=caller), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        word = {404: "not_found", 413: "too_large"}.get(error.status_code, "invalid")
+        return reply({"error": word, "detail": error.detail}, error.status_code, dict(error.headers or {}))
+    if isinstance(error, RequestValidationError):
+        error = ConfigError(" ".join(f"{each['loc'][-1]}: {each['msg']}." for each in error.errors()))
+    return fault(error, request.app.state.service)

@@ -1,0 +1,97 @@
+"""A service as a process: its socket, its signals and its way of stopping."""
+
+import asyncio
+import errno
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from treadle.core.errors import ConfigError
+from treadle.harness import logs
+from treadle.harness.service import Service
+
+CONNECTIONS = 2000  # more are answered 503
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are `run`'s
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address[:2], family=family, backlog=CONNECTIONS)  # type: ignore[arg-type]
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise ConfigError(
+                f"Port {port} is in use. Stop what listens there, or choose another with --port."
+            ) from None
+        raise ConfigError(
+            f"Cannot listen on {host}, port {port}: {error}. Check --host and --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+async def run(
+    service: Service, app: ASGIApp, listener: socket.socket | None, ready: Callable[[], None]
+) -> None:
+    """Until SIGTERM or Ctrl-C. A second one does not wait for running calls."""
+    _allow_many_files()
+    stopping = asyncio.Event()
+
+    def stop() -> None:
+        logs.info("service.hurrying" if stopping.is_set() else "service.draining")
+        service.leave()
+        stopping.set()
+
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,  # the console's link holds a token
+        server_header=False,
+        limit_concurrency=CONNECTIONS,
+        timeout_graceful_shutdown=3,
+    )
+    server, serving = _Server(config), None
+    with _on_signals(stop):
+        async with service:
+            if listener is not None:
+                serving = asyncio.create_task(server.serve([listener]))
+                serving.add_done_callback(lambda _: stopping.set())
+            ready()
+            await stopping.wait()
+            service.host.leaving = server.should_exit = True
+        if serving is not None:
+            await serving
+    logs.info("service.stopped")
+
+
+@contextmanager
+def _on_signals(stop: Callable[[], None]) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        try:
+            loop.add_signal_handler(number, stop)  # closing the loop removes it
+        except NotImplementedError:
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop))
+    yield
+
+
+def _allow_many_files() -> None:
+    """Each run in flight holds a connection to its model, and the usual soft limit is 256 or 1,024."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 10_000 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,140 @@
+"""The API's bodies, and their place in its OpenAPI document."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from treadle.core.outcomes import RequestKind, Verb
+from treadle.harness.overview import AgentStatus
+from treadle.stores.outbox import Delivery
+
+Name = Annotated[str, Meta(min_length=1, max_length=255)]
+Words = Annotated[str, Meta(min_length=1)]
+
+
+class NewRun(Struct, forbid_unknown_fields=True):
+    agent: Name
+    prompt: Words
+    conversation: Name | None = None
+
+
+class NewMessage(Struct, forbid_unknown_fields=True):
+    text: Words
+
+
+class NewEvent(Struct, forbid_unknown_fields=True):
+    name: Name
+    data: Any = None
+
+
+class NewDecision(Struct, forbid_unknown_fields=True):
+    decision: Verb
+    text: str | None = None
+    to: Name | None = None
+    always: bool = False
+
+
+class Accepted(Struct):
+    run: str
+
+
+class Ignored(Struct):
+    run: None = None
+    challenge: str | None = None
+
+
+class Started(Struct):
+    runs: list[str]
+    refused: list[str]
+
+
+class OpenRequest(Struct):
+    id: str
+    kind: RequestKind
+    run: str
+    agent: str
+    call: str | None
+    tool: str | None
+    arguments: dict[str, Any]
+    text: str
+    preview: str
+    reviewer: str | None
+    created: float
+    expires: float | None
+
+
+class Run(Struct):
+    run: str
+    agent: str
+    outcome: str | None
+    reason: str | None
+    detail: str | None
+    output: Any
+    partial: str | None
+    turns: int
+    usage: dict[str, float | None]
+    requests: list[OpenRequest]
+    title: str
+    parent: str | None
+    created: float
+    updated: float
+
+
+class BrokenFile(Struct):
+    file: str
+    error: str
+
+
+class Agents(Struct):
+    agents: list[AgentStatus]
+    broken: list[BrokenFile]
+
+
+class Health(Struct):
+    status: str
+
+
+class Fault(Struct):
+    error: str
+    detail: str
+    run: str | None = None
+
+
+_SHAPES = (
+    NewRun, NewMessage, NewEvent, NewDecision, Accepted, Ignored, Started, Run, Agents, Delivery, Health,
+    Fault,
+)  # fmt: skip
+_REFERENCE = "#/components/schemas/{name}"
+_MEANINGS = {
+    401: "The token or signature is missing or wrong",
+    403: "The token may not do this",
+    404: "No such thing",
+    408: "The body came too slowly",
+    409: "Already decided, or otherwise in conflict",
+    410: "Expired",
+    413: "The body is too large",
+    422: "Not valid",
+    429: "Admission said no",
+    503: "Not now; nothing was recorded",
+}
+
+
+def components() -> dict[str, Any]:
+    return msgspec.json.schema_components(_SHAPES, ref_template=_REFERENCE)[1]
+
+
+def content(shape: Any) -> dict[str, Any]:
+    schema = msgspec.json.schema_components([shape], ref_template=_REFERENCE)[0][0]
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+def described(gives: Any, *faults: int, takes: Any = None, status: int = 200) -> dict[str, Any]:
+    """The arguments of a route's decorator."""
+    codes = {401, 403, 422, 503, *faults, *((408, 413) if takes else ())}
+    responses = {code: {"description": _MEANINGS[code], **content(Fault)} for code in sorted(codes)}
+    return {
+        "status_code": status,
+        "responses": {status: content(gives) if gives else {}, **responses},
+        "openapi_extra": {"requestBody": {"required": True, **content(takes)}} if takes else None,
+    }

@@ -1,0 +1,95 @@
+"""What every route shares: who is calling, a bounded body, and errors as JSON."""
+
+import asyncio
+import math
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from fastapi import Depends, Request, Response
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from treadle.core.errors import AlreadyDecided, ConfigError, Expired, NotFound, StoreError
+from treadle.harness.access import Caller
+from treadle.harness.errors import Conflict, Forbidden, Rejected, Unauthenticated, Unavailable
+from treadle.harness.service import Service
+
+T = TypeVar("T")
+
+LARGEST_BODY = 2**20  # bytes
+BODY_TIME = 30.0  # seconds
+
+_FAULTS: dict[type[Exception], tuple[int, str]] = {
+    ConfigError: (422, "invalid"),
+    Unauthenticated: (401, "unauthenticated"),
+    Forbidden: (403, "forbidden"),
+    NotFound: (404, "not_found"),
+    AlreadyDecided: (409, "already_decided"),
+    Conflict: (409, "conflict"),
+    Expired: (410, "expired"),
+    Rejected: (429, "rejected"),
+    Unavailable: (503, "unavailable"),
+    StoreError: (503, "unavailable"),
+}
+_bearer = HTTPBearer(auto_error=False, description="TREADLE_TOKEN, or a token with scopes.")
+
+
+async def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+Serving = Annotated[Service, Depends(service_of)]
+
+
+async def _caller(
+    service: Serving, shown: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+) -> Caller:
+    return service.authenticate(shown.credentials if shown else None)
+
+
+Calling = Annotated[Caller, Depends(_caller)]
+
+
+async def body_of(request: Request) -> bytes:
+    """Reads no more than the limit, whatever the sender claims or sends."""
+    too_large = HTTPException(413, f"A body holds at most {LARGEST_BODY:,} bytes. Send a link instead.")
+    if (length := request.headers.get("content-length", "")).isdecimal() and float(length) > LARGEST_BODY:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIME):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > LARGEST_BODY:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect):
+        raise HTTPException(408, f"The body did not arrive within {BODY_TIME:g} seconds.") from None
+    return bytes(body)
+
+
+async def parsed(request: Request, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode((await body_of(request)).removeprefix(b"\xef\xbb\xbf"), type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ConfigError(f"The body is not the JSON that this route takes. {error}") from None
+
+
+def reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    safe = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
+    return Response(msgspec.json.encode(value), status, safe | (headers or {}), "application/json")
+
+
+def status_of(error: Exception) -> tuple[int, str]:
+    """The HTTP status for one of Treadle's errors, and one word for programs."""
+    return next((each for kind, each in _FAULTS.items() if isinstance(error, kind)), (500, "internal"))
+
+
+def fault(error: Exception, service: Service) -> Response:
+    status, word = status_of(error)
+    body: dict[str, Any] = {"error": word, "detail": service.host.scrub(str(error))}
+    headers = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "5"}}.get(status, {})
+    if isinstance(error, Rejected):
+        body["run"], headers["retry-after"] = error.run, str(math.ceil(error.retry_after))
+    return reply(body, status, headers)

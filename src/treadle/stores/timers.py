@@ -1,0 +1,43 @@
+"""When each agent must next run. A cron trigger has one row with no body; an agent's own wish has a body."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from treadle.stores.database import Connection
+
+
+class Timer(NamedTuple):
+    id: str
+    agent: str
+    due: float
+    body: bytes | None = None
+
+
+def add(connection: Connection, timer: Timer) -> None:
+    connection.run("INSERT INTO timers VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", *timer)
+
+
+def arm(connection: Connection, agent: str, slots: Mapping[str, float]) -> None:
+    """Make these the agent's cron timers. One that exists keeps its time, so that a miss is noticed."""
+    for (id,) in connection.run("SELECT id FROM timers WHERE agent = ? AND body IS NULL ORDER BY id", agent):
+        if id not in slots:
+            remove(connection, id)
+    for id in sorted(slots):
+        add(connection, Timer(id, agent, slots[id]))
+
+
+def get(connection: Connection, id: str) -> Timer | None:
+    return next((Timer(*row) for row in connection.run("SELECT * FROM timers WHERE id = ?", id)), None)
+
+
+def advance(connection: Connection, id: str, due: float) -> None:
+    connection.run("UPDATE timers SET due = ? WHERE id = ? AND due < ?", due, id, due)
+
+
+def remove(connection: Connection, id: str) -> None:
+    connection.run("DELETE FROM timers WHERE id = ?", id)
+
+
+def upcoming(connection: Connection, agent: str, before: float, limit: int) -> list[Timer]:
+    sql = "SELECT * FROM timers WHERE agent = ? AND due < ? ORDER BY due LIMIT ?"
+    return [Timer(*row) for row in connection.run(sql, agent, before, limit)]
