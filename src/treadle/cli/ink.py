@@ -5,6 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 from unicodedata import combining, east_asian_width
 
+from treadle.core.words import UNSAFE as UNSAFE
+from treadle.core.words import safe as safe
+from treadle.core.words import safe_lines as safe_lines
+
 Style = Literal["", "bold", "dim", "red", "green", "yellow", "cyan"]
 
 
@@ -16,21 +20,6 @@ class Span(NamedTuple):
 Line = Sequence[Span | str]
 
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
-
-# Controls but the tab, marks that reorder or hide text, and halves of surrogate pairs.
-UNSAFE = re.compile(
-    "[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ufeff\ufff9-\ufffb"
-    "\ud800-\udfff\U000e0000-\U000e007f]"
-)
-
-
-def safe(text: str) -> str:
-    """One line, in which whatever a terminal would obey or hide is spelt out."""
-    return UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-
-
-def safe_lines(text: str) -> str:
-    return "\n".join(map(safe, text.replace("\r\n", "\n").split("\n")))
 
 
 def spans(line: Line) -> list[Span]:

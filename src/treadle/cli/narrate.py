@@ -6,17 +6,10 @@ from treadle.core import events as e
 from treadle.core.messages import Call, Reply, Thought
 from treadle.core.outcomes import Decision
 from treadle.core.text import shorten
+from treadle.core.words import STOPS
 
 GUTTER = (dim("  │ "),)
 EXCERPT = 2000  # characters of a result in a transcript
-
-_STOPS = {
-    "truncated": "The reply was cut off at the output limit.",
-    "paused": "The provider paused the reply.",
-    "context_full": "The context window is full.",
-    "refused": "The model refused.",
-    "unknown": "The model stopped for an unknown reason.",
-}
 
 
 class Narrator:
@@ -57,9 +50,9 @@ class Narrator:
         return [*block("\n".join(thoughts), "dim", GUTTER), *block(reply.text, lead=GUTTER)]
 
     def actions(self, reply: Reply) -> list[Line]:
-        if reply.stop in _STOPS:
+        if reply.stop in STOPS:
             word = f" ({reply.raw_stop})" if reply.stop == "unknown" and reply.raw_stop else ""
-            return _note(f"{_STOPS[reply.stop]}{word}", "yellow")
+            return _note(f"{STOPS[reply.stop]}{word}", "yellow")
         return [self._call(call) for call in reply.calls]
 
     def _call(self, call: Call) -> Line:

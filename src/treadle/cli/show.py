@@ -14,13 +14,11 @@ from treadle.cli.outcome import ending
 from treadle.cli.reading import Journals, journals_of
 from treadle.cli.signals import in_loop
 from treadle.core import events as e
-from treadle.core.apply import fold, unfold
-from treadle.core.errors import ConfigError
+from treadle.core.apply import fold
 from treadle.core.ledger import SHARES, Entry, ledger
 from treadle.core.state import summarise
 from treadle.core.summary import Summary, report
-from treadle.core.view import view
-from treadle.models import raw_request
+from treadle.replay.sent import no_turn, request_of
 
 
 @click.command()
@@ -30,6 +28,7 @@ from treadle.models import raw_request
 @click.option("--raw", is_flag=True, help="With --turn: print that turn's request as it was sent.")
 @click.option("--context", is_flag=True, help="Show where the context went, turn by turn.")
 @click.option("--full", is_flag=True, help="Show long results whole.")
+@click.option("--html", is_flag=True, help="Print the run's page, as one HTML file to share.")
 @options.store_option
 @options.json_option
 @in_loop
@@ -40,18 +39,27 @@ async def show(
     raw: bool,
     context: bool,
     full: bool,
+    html: bool,
     store: str | None,
     as_json: bool,
 ) -> None:
     """Show a run's transcript and its sub-agents. RUN is an id, or a file that `treadle export` wrote."""
     if events + context + (turn is not None) > 1:
         raise click.UsageError("Give only one of --events, --turn and --context.")
+    if html and (events or context or as_json or turn is not None):
+        raise click.UsageError(
+            "--html prints the whole run, so it goes without --events, --turn, --context and --json."
+        )
     if raw and turn is None:
         raise click.UsageError("--raw needs --turn N.")
     journals = await journals_of(run, store)
     journal = next(iter(journals.values()))
-    if turn is not None and raw:
-        output.write(_request(journal, turn).decode() + "\n" * output.is_terminal(output.stdout()))
+    if html:
+        from treadle.server.console.page import standalone
+
+        output.write(standalone(journals))
+    elif turn is not None and raw:
+        output.write(request_of(journal, turn).decode() + "\n" * output.is_terminal(output.stdout()))
     elif turn is not None and as_json:
         output.write_json(journal[_span(journal, turn)])
     elif turn is not None:
@@ -127,26 +135,8 @@ def _span(journal: Sequence[e.Event], turn: int) -> slice:
     """From this turn's reply up to the next."""
     starts = [position for position, event in enumerate(journal) if isinstance(event, e.Replied)]
     if turn > len(starts):
-        raise _no_turn(turn, len(starts))
+        raise no_turn(turn, len(starts))
     return slice(starts[turn - 1], starts[turn] if turn < len(starts) else None)
-
-
-def _request(journal: Sequence[e.Event], turn: int) -> bytes:
-    """The request that was answered or, for a turn that got no reply, the last that failed."""
-    failed, turns = None, 0
-    for state, event in unfold(journal):
-        turns += isinstance(event, e.Replied)
-        if state.turns + 1 == turn and isinstance(event, e.Replied):
-            return raw_request(event.reply.model, view(state))
-        if state.turns + 1 == turn and isinstance(event, e.ModelFailed):
-            failed = raw_request(state.setup.models[0], view(state))
-    if failed is None:
-        raise _no_turn(turn, turns)
-    return failed
-
-
-def _no_turn(turn: int, turns: int) -> ConfigError:
-    return ConfigError(f"There is no turn {turn}: the run has {words.count(turns, 'turn')}.")
 
 
 def _entry_json(entry: Entry) -> dict[str, Any]:

@@ -2,34 +2,18 @@
 
 import json
 import time
-from collections.abc import Iterable
 
 from treadle.cli.ink import Span, Style
 from treadle.core.calls import arguments_of
 from treadle.core.errors import ToolError
-from treadle.core.messages import Call, Content, Text, Usage
+from treadle.core.messages import Call, Usage
 from treadle.core.summary import Summary
+from treadle.core.words import content as content
+from treadle.core.words import count as count
+from treadle.core.words import money as money
+from treadle.core.words import span_of as span_of
 
 STYLES: dict[str, Style] = {"done": "green", "waiting": "yellow", "cancelled": "yellow", "running": "cyan"}
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def money(cost: float | None) -> str:
-    if not cost:
-        return ""
-    return "<$0.0001" if cost < 0.0001 else f"${cost:,.{2 if cost >= 1 else 4}f}"
-
-
-def span_of(seconds: float) -> str:
-    if seconds < 60:
-        return f"{max(seconds, 0):.1f}s"
-    for unit, length, part, lesser in (("d", 86400, "h", 3600), ("h", 3600, "m", 60)):
-        if seconds >= length:
-            return f"{seconds // length:.0f}{unit}{seconds % length // lesser:02.0f}{part}"
-    return f"{seconds // 60:.0f}m{int(seconds % 60):02}s"
 
 
 def moment(at: float) -> str:
@@ -66,10 +50,3 @@ def arguments(call: Call) -> str:
     except ToolError:
         return call.arguments
     return ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in given.items())
-
-
-def content(parts: Iterable[Content]) -> str:
-    return "\n".join(
-        part.text if isinstance(part, Text) else f"[{part.name or part.media_type}, {len(part.data):,} bytes]"
-        for part in parts
-    )

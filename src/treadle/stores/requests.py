@@ -63,6 +63,11 @@ def inbox(connection: Connection, limit: int, offset: int) -> list[Request]:
     return [codec.load(connection, body, Request) for (body,) in rows]
 
 
+def is_open(connection: Connection, id: str) -> bool:
+    sql = "SELECT 1 FROM requests WHERE id = ? AND state = 'open' AND (expires IS NULL OR expires > ?)"
+    return bool(connection.run(sql, id, time.time()))
+
+
 def _state(event: Decided) -> str:
     return "expired" if event.decision is None else "decided"
 

@@ -1,0 +1,55 @@
+"""Numbers and text as people read them, in a terminal or on a page."""
+
+import re
+from collections.abc import Iterable
+
+from treadle.core.messages import Content, Text
+
+STOPS = {
+    "truncated": "The reply was cut off at the output limit.",
+    "paused": "The provider paused the reply.",
+    "context_full": "The context window is full.",
+    "refused": "The model refused.",
+    "unknown": "The model stopped for an unknown reason.",
+}
+
+# Controls but the tab, marks that reorder or hide text, and halves of surrogate pairs.
+UNSAFE = re.compile(
+    "[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ufeff\ufff9-\ufffb"
+    "\ud800-\udfff\U000e0000-\U000e007f]"
+)
+
+
+def safe(text: str) -> str:
+    """One line, in which whatever a screen would obey or hide is spelt out."""
+    return UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def safe_lines(text: str) -> str:
+    return "\n".join(map(safe, text.replace("\r\n", "\n").split("\n")))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def money(cost: float | None) -> str:
+    if not cost:
+        return ""
+    return "<$0.0001" if cost < 0.0001 else f"${cost:,.{2 if cost >= 1 else 4}f}"
+
+
+def span_of(seconds: float) -> str:
+    if seconds < 60:
+        return f"{max(seconds, 0):.1f}s"
+    for unit, length, part, lesser in (("d", 86400, "h", 3600), ("h", 3600, "m", 60)):
+        if seconds >= length:
+            return f"{seconds // length:.0f}{unit}{seconds % length // lesser:02.0f}{part}"
+    return f"{seconds // 60:.0f}m{int(seconds % 60):02}s"
+
+
+def content(parts: Iterable[Content]) -> str:
+    return "\n".join(
+        part.text if isinstance(part, Text) else f"[{part.name or part.media_type}, {len(part.data):,} bytes]"
+        for part in parts
+    )

@@ -1,0 +1,28 @@
+"""A turn's request as it was sent, rebuilt from the journal."""
+
+from collections.abc import Sequence
+
+from treadle.core import events as e
+from treadle.core import words
+from treadle.core.apply import unfold
+from treadle.core.errors import ConfigError
+from treadle.core.view import view
+from treadle.models import raw_request
+
+
+def request_of(journal: Sequence[e.Event], turn: int) -> bytes:
+    """The request that was answered or, for a turn that got no reply, the last that failed."""
+    failed, turns = None, 0
+    for state, event in unfold(journal):
+        turns += isinstance(event, e.Replied)
+        if state.turns + 1 == turn and isinstance(event, e.Replied):
+            return raw_request(event.reply.model, view(state))
+        if state.turns + 1 == turn and isinstance(event, e.ModelFailed):
+            failed = raw_request(state.setup.models[0], view(state))
+    if failed is None:
+        raise no_turn(turn, turns)
+    return failed
+
+
+def no_turn(turn: int, turns: int) -> ConfigError:
+    return ConfigError(f"There is no turn {turn}: the run has {words.count(turns, 'turn')}.")
