@@ -28,6 +28,7 @@ from treadle.core.setup import Origin
 from treadle.core.summary import Summary
 from treadle.core.text import shorten, suggest
 from treadle.runtime.equipment import router_for
+from treadle.runtime.holding import held
 from treadle.runtime.prompts import content_of
 from treadle.stores import open_store
 
@@ -62,7 +63,7 @@ async def chat(
     agent = found.agent if found else options.load(given)
     models = () if agent.parts.flow or (found and not agent.parts.models) else router_for([agent]).names
     drawn = keyboard.attended() and output.can_draw(output.stdout()) and not as_json
-    async with servers.held(agent) as boxes:
+    async with held(agent) as boxes:
         talk = Talk(agent, boxes, store, _display(drawn, quiet), drawn, as_json, quiet)
         if keyboard.attended():
             output.tell_lines(

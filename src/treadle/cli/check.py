@@ -20,6 +20,7 @@ from treadle.models import Router, connect, spelling
 from treadle.runtime import launch, tree
 from treadle.runtime.driver import Driver
 from treadle.runtime.equipment import Equipment, default_model, router_for, site_of
+from treadle.runtime.holding import site_for
 from treadle.runtime.host import Update
 from treadle.runtime.journal import Journal
 from treadle.tools.mcp import MCP, Offer
@@ -84,9 +85,7 @@ async def _examine(agent: "Agent[Any]", parent: Driver | None) -> Findings:
         for each in agent.parts.toolsets:
             host.scrub.add(getattr(each, "secrets", ()))
             if isinstance(each, MCP):
-                offers += await (
-                    await stack.enter_async_context(each.open(servers.site_for(agent)))
-                ).describe()
+                offers += await (await stack.enter_async_context(each.open(site_for(agent)))).describe()
         boxes = [await stack.enter_async_context(each.open(site_of(driver))) for each in agent.parts.toolsets]
         setup = Equipment(driver, router, boxes).setup()
     await driver.journal.commit(release=True)

@@ -11,6 +11,7 @@ from treadle.cli.outcome import conclude
 from treadle.cli.progress import display
 from treadle.cli.signals import in_loop
 from treadle.core.setup import Origin
+from treadle.runtime.holding import held
 from treadle.runtime.prompts import Piece
 
 
@@ -31,7 +32,7 @@ async def run(
     async with AsyncExitStack() as stack:
         pieces: list[Piece] = []
         if agent.mcp is not None and servers.names_a_prompt(prompt):
-            pieces += await servers.filled(await stack.enter_async_context(servers.held(agent)), prompt)
+            pieces += await servers.filled(await stack.enter_async_context(held(agent)), prompt)
         else:
             pieces.append(await keyboard.text_of(prompt))
         pieces += map(Path, attach)

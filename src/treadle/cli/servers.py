@@ -1,19 +1,15 @@
-"""An agent's MCP servers, held open across runs, and their prompts as /commands."""
+"""The prompts of an agent's MCP servers, as /commands."""
 
 import re
 import shlex
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from treadle.core.errors import ConfigError
 from treadle.core.messages import Content
-from treadle.core.ports.tool import Site
 from treadle.core.text import suggest
 
 if TYPE_CHECKING:
-    from treadle.runtime.agent import Agent
     from treadle.tools.mcp import Prompt
     from treadle.tools.mcp.box import Box
 
@@ -22,22 +18,6 @@ _PROMPT = re.compile(r"/([\w-]+__[\w-]+)(?:\s+(.*))?", re.DOTALL)
 
 def names_a_prompt(text: str) -> bool:
     return _PROMPT.fullmatch(text) is not None
-
-
-def site_for(agent: "Agent[Any]") -> Site:
-    """Whoever joins the open servers is given their warnings again, so none is shown here."""
-    return Site(Path(agent.workspace or Path.cwd()), lambda warning: None)
-
-
-@asynccontextmanager
-async def held(agent: "Agent[Any]") -> AsyncIterator[list["Box"]]:
-    """The servers of the whole tree. Runs join them while they are open."""
-    from treadle.tools.mcp import MCP
-
-    site = site_for(agent)
-    async with AsyncExitStack() as stack:
-        toolsets = [each for member in _tree(agent) for each in member.parts.toolsets]
-        yield [await stack.enter_async_context(each.open(site)) for each in toolsets if isinstance(each, MCP)]
 
 
 async def filled(boxes: Sequence["Box"], text: str) -> tuple[Content, ...]:
@@ -68,9 +48,3 @@ def _arguments(prompt: "Prompt", text: str) -> dict[str, str]:
     if len(values) > len(free):
         raise ConfigError(f"There are too many values. Quote those with spaces, and write: {usage(prompt)}")
     return named | dict(zip(free, values, strict=False))
-
-
-def _tree(agent: "Agent[Any]") -> Iterator["Agent[Any]"]:
-    yield agent
-    for member in agent.parts.team:
-        yield from _tree(member)

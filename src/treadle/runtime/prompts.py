@@ -28,26 +28,29 @@ def _piece(piece: Piece) -> Content:
     if isinstance(piece, Text | Media):
         return piece
     if isinstance(piece, os.PathLike):
-        return _attachment(Path(piece))
+        return _file(Path(piece))
     raise ConfigError(f"A prompt is text, a Path, a Media, or a list of these, not {type(piece).__name__}.")
 
 
-def _attachment(path: Path) -> Content:
-    from treadle.core.text import decode
-    from treadle.tools.results import media_type
-
+def _file(path: Path) -> Content:
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)
     except OSError as error:
         raise ConfigError(f"Cannot attach {path}: {error.strerror}.") from None
+    return attachment(path.name, data, path)
+
+
+def attachment(name: str, data: bytes, where: object = None) -> Content:
+    from treadle.core.text import decode
+    from treadle.tools.results import media_type
+
+    refusal = f"Cannot attach {where or name}"
     if len(data) > LARGEST_FILE:
-        raise ConfigError(f"Cannot attach {path}: it is larger than {LARGEST_FILE // 2**20} MB.")
+        raise ConfigError(f"{refusal}: it is larger than {LARGEST_FILE // 2**20} MB.")
     if (kind := media_type(data)) is not None:
-        return Media(kind, data, path.name)
+        return Media(kind, data, name)
     try:
-        return Text(f"\n\nThe file {path.name}:\n{decode(data, path)}")
+        return Text(f"\n\nThe file {name}:\n{decode(data, name)}")
     except ConfigError:
-        raise ConfigError(
-            f"Cannot attach {path}: it is not PNG, JPEG, GIF, WebP, PDF or UTF-8 text."
-        ) from None
+        raise ConfigError(f"{refusal}: it is not PNG, JPEG, GIF, WebP, PDF or UTF-8 text.") from None

@@ -30,7 +30,11 @@ class MCP:
 
     @property
     def name(self) -> str:
-        return f"MCP({', '.join(server.name for server in self._config.servers)})"
+        return f"MCP({', '.join(self.servers)})"
+
+    @property
+    def servers(self) -> tuple[str, ...]:
+        return tuple(server.name for server in self._config.servers)
 
     @property
     def secrets(self) -> tuple[str, ...]:
