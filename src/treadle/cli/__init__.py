@@ -31,6 +31,8 @@ COMMANDS = {
     "fork": ("replay:fork", "Start a new run from a turn of an old one."),
     "serve": ("serve:serve", "Run agents unattended: triggers, the API and the console."),
     "worker": ("serve:worker", "Do a service's work, with no API."),
+    "mcp": ("protocols:mcp", "Serve agents as the tools of an MCP server."),
+    "acp": ("protocols:acp", "Serve an agent to an editor."),
     "init": ("init:init", "Write a small agent to start from."),
     "check": ("check:check", "Check an agent file, and list its tools."),
     "prune": ("runs:prune", "Delete old runs."),

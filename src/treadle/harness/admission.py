@@ -15,7 +15,7 @@ from treadle.core.state import summarise
 from treadle.harness import logs
 from treadle.harness.errors import Conflict, Rejected
 from treadle.harness.station import Station
-from treadle.runtime import launch
+from treadle.runtime import launch, telemetry
 from treadle.runtime.agent import Agent
 from treadle.runtime.duties import Rate
 from treadle.runtime.prompts import Prompt, content_of
@@ -114,6 +114,7 @@ def _hold_to(connection: Connection, rate: Rate, arrival: Arrival) -> None:
 
 def _entry(station: Station, message: Message, run: str, *last: Event) -> Entry:
     first = launch.started(message.agent, {"run_id": run, "labels": message.labels, "scope": message.scope})
-    now, given = time.time(), (first, Said(content_of(message.prompt)), *message.notes, *last)
+    notes = (*message.notes, *telemetry.handover())
+    now, given = time.time(), (first, Said(content_of(message.prompt)), *notes, *last)
     events = [station.host.scrub(replace(event, at=now)) for event in given]
     return arrivals.entry_of(events, summarise(fold(events)))

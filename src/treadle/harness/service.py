@@ -145,9 +145,13 @@ class Service:
         labels = {"trigger": "api", "by": caller.name} | (
             {"conversation": conversation} if conversation else {}
         )
-        run = conversation and derive_id(agent, "conversation", caller.name, conversation, length=16)
+        run = conversation and self.run_of(agent, conversation, caller=caller)
         message = Message(self.roster.agent(agent), prompt, labels, _key(caller, key), run, exact=True)
         return await admission.admit(self._station, message)
+
+    def run_of(self, agent: str, conversation: str, *, caller: Caller = OWNER) -> str:
+        """The id that a conversation's run has, or will have. Each caller's conversations are its own."""
+        return derive_id(agent, "conversation", caller.name, conversation, length=16)
 
     async def send(self, run: str, prompt: Prompt, *, key: str | None = None, caller: Caller = OWNER) -> str:
         """Continue a finished run, or steer a live one."""

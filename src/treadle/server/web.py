@@ -52,17 +52,17 @@ async def _caller(
 Calling = Annotated[Caller, Depends(_caller)]
 
 
-async def body_of(request: Request) -> bytes:
+async def body_of(request: Request, most: int = LARGEST_BODY) -> bytes:
     """Reads no more than the limit, whatever the sender claims or sends."""
-    too_large = HTTPException(413, f"A body holds at most {LARGEST_BODY:,} bytes. Send a link instead.")
-    if (length := request.headers.get("content-length", "")).isdecimal() and float(length) > LARGEST_BODY:
+    too_large = HTTPException(413, f"A body holds at most {most:,} bytes. Send a link instead.")
+    if (length := request.headers.get("content-length", "")).isdecimal() and float(length) > most:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_TIME):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > LARGEST_BODY:
+                if len(body) > most:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"The body did not arrive within {BODY_TIME:g} seconds.") from None

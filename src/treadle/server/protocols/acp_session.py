@@ -1,0 +1,125 @@
+"""One session of an editor: its prompts, its requests, and how each prompt ends."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from typing import Any
+
+import acp
+from acp import RequestError, schema
+
+from treadle.core.errors import RunBusy
+from treadle.core.messages import Content, text_of
+from treadle.core.outcomes import Cancelled, Decision, Done, NotDone, Outcome, Refused, Request, Waiting
+from treadle.runtime.agent import Agent
+from treadle.runtime.holding import held
+from treadle.runtime.host import Update
+from treadle.server.protocols import acp_updates, forms
+from treadle.server.protocols.acp_updates import Narrator
+from treadle.server.protocols.desks import OwnDesk
+
+_STOPS: dict[str | None, schema.StopReason] = {
+    "turns": "max_turn_requests",
+    "tokens": "max_tokens",
+    "truncated": "max_tokens",
+    "context_full": "max_tokens",
+}
+
+
+class Session:
+    def __init__(self, run: str, agent: Agent[Any], desk: OwnDesk, client: acp.Client, by: str) -> None:
+        self.run, self._agent, self._desk, self._client, self._by = run, agent, desk, client, by
+        self._narrator = Narrator(run, str(agent.workspace), agent.parts.flow is not None)
+        self._servers: AsyncExitStack | None = None
+        self._task: asyncio.Task[Outcome[Any]] | None = None
+
+    async def prompt(self, content: tuple[Content, ...]) -> schema.PromptResponse:
+        if self._task is not None and not self._task.done():
+            raise RunBusy("This session is still working on a prompt. Wait for it, or cancel it.")
+        self._task = task = asyncio.create_task(self._work(content))
+        try:
+            await asyncio.wait([task])
+        finally:
+            self.cancel()
+        outcome = Cancelled(run=self.run) if task.cancelled() else task.result()
+        if not isinstance(outcome, Waiting):
+            await self._send(*self._narrator.unfinished())
+        stop = "end_turn" if isinstance(outcome, Done) else await self._stop_short(outcome)
+        return schema.PromptResponse(stop_reason=stop, field_meta={"treadle": _facts(outcome)})
+
+    async def _work(self, content: tuple[Content, ...]) -> Outcome[Any]:
+        if self._servers is None:  # they keep their state from one prompt to the next
+            async with AsyncExitStack() as stack:
+                await stack.enter_async_context(held(self._agent))
+                self._servers = stack.pop_all()
+        found = await self._desk.find(self.run)
+        if question := _question(found.outcome if found else None):
+            await self._desk.decide(question, Decision("answer", text_of(content), self._by))
+        return await self._desk.work(
+            self._agent, self.run, None if question else content, self._show, self._ask
+        )
+
+    async def _stop_short(self, outcome: NotDone) -> schema.StopReason:
+        """Where the protocol has no true reason, the prompt ends in an error, never as a finished turn."""
+        if isinstance(outcome, Cancelled):
+            return "cancelled"
+        if question := _question(outcome):
+            await self._send(acp_updates.remark(question.text))
+            return "end_turn"
+        if (stop := "refusal" if isinstance(outcome, Refused) else _STOPS.get(outcome.reason)) is None:
+            raise RequestError(-32603, forms.standing(outcome), _facts(outcome))
+        await self._send(acp_updates.remark(forms.standing(outcome)))
+        return stop
+
+    async def _ask(self, request: Request) -> Decision | None:
+        if request.kind == "question":
+            return None  # the run parks, and the next prompt is the answer
+        choices = acp_updates.choices(request)
+        try:
+            response = await self._client.request_permission(
+                session_id=self.run,
+                tool_call=self._narrator.to_decide(request),
+                options=[option for option, _ in choices.values()],
+            )
+        except (RequestError, ValueError):
+            return None
+        if isinstance(response.outcome, schema.DeniedOutcome):  # the prompt was cancelled
+            self.cancel()
+            await asyncio.Event().wait()
+        chosen = choices.get(getattr(response.outcome, "option_id", ""))
+        if chosen and request.call is None:
+            await self._send(self._narrator.reviewed(request, chosen[1]))
+        return chosen and Decision(chosen[1].verb, by=self._by, always=chosen[1].always)
+
+    async def retell(self) -> None:
+        found = await self._desk.find(self.run)
+        for event in await self._desk.runs.events(self.run) if found else ():
+            await self._send(*self._narrator.recalled(event))
+        if question := _question(found.outcome if found else None):
+            await self._send(acp_updates.remark(question.text))
+
+    async def _show(self, update: Update) -> None:
+        await self._send(*self._narrator.updates(update))
+
+    async def _send(self, *updates: Any) -> None:
+        for update in updates:
+            await self._client.session_update(session_id=self.run, update=update)
+
+    def cancel(self) -> None:
+        if self._task is not None and not self._task.cancelling():
+            self._task.cancel()
+
+    async def close(self) -> None:
+        self.cancel()
+        if self._task is not None:
+            await asyncio.wait([self._task])
+        if self._servers is not None:
+            await self._servers.aclose()
+
+
+def _question(outcome: Outcome[Any] | None) -> Request | None:
+    requests = outcome.requests if isinstance(outcome, Waiting) else ()
+    return next((request for request in requests if request.kind == "question"), None)
+
+
+def _facts(outcome: Outcome[Any]) -> dict[str, Any]:
+    return {"run": outcome.run, "outcome": outcome.name, "reason": getattr(outcome, "reason", None)}

@@ -1,0 +1,42 @@
+"""MCP over streamable HTTP. Each token has a server of its own, so none can use another's session."""
+
+import asyncio
+import contextvars
+
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from treadle.harness.access import Caller
+from treadle.harness.errors import Unavailable
+from treadle.harness.service import Service
+from treadle.server.protocols.desks import ServiceDesk
+from treadle.server.protocols.mcp_server import server_for
+from treadle.server.web import LARGEST_BODY
+
+MOST_SESSIONS = 1000  # of one token
+
+
+class Endpoint(Response):
+    """It lasts from a token's first request until the service stops, and is the response to all of them."""
+
+    def __init__(self, service: Service, caller: Caller) -> None:
+        super().__init__()
+        if service.host.leaving:
+            raise Unavailable("The service is stopping. Try again shortly.")
+        server = server_for(ServiceDesk(service, caller))
+        self._manager = StreamableHTTPSessionManager(
+            server, max_request_body_size=LARGEST_BODY, max_sessions=MOST_SESSIONS
+        )
+        self._ready = asyncio.Event()
+        self.task = asyncio.create_task(self._live(service), context=contextvars.Context())
+
+    async def _live(self, service: Service) -> None:
+        async with self._manager.run():
+            self._ready.set()
+            while not service.host.leaving:
+                await asyncio.sleep(0.5)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._ready.wait()
+        await self._manager.handle_request(scope, receive, send)

@@ -1,0 +1,233 @@
+"""Agents as the tools of an MCP server."""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any, cast
+
+import mcp_types as types
+import msgspec
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+from mcp.shared.exceptions import MCPError
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+
+from treadle.core import events as e
+from treadle.core.calls import derive_id
+from treadle.core.errors import ConfigError, NotFound, TreadleError
+from treadle.core.outcomes import Decision, Done, Outcome, Request, Waiting
+from treadle.core.summary import Summary, report
+from treadle.core.text import suggest
+from treadle.runtime.agent import Agent
+from treadle.runtime.host import Update
+from treadle.server.protocols import forms
+from treadle.server.protocols.desks import Desk
+from treadle.server.protocols.stdio import Streams
+
+Result = types.CallToolResult | types.InputRequiredResult
+
+HEARTBEAT = 15.0  # seconds; clients give up on a call that says nothing for a minute
+
+_INPUT = {
+    "type": "object",
+    "properties": {
+        "prompt": {"type": "string", "description": "The task, with all that the agent needs to know."},
+        "run": {
+            "type": "string",
+            "description": "Only to go on with an earlier run: its id. `prompt` may then be left out.",
+        },
+    },
+    "additionalProperties": False,
+}
+_REPORTED = ("run", "agent", "outcome", "reason", "detail", "output", "turns", "usage", "requests")
+_COMMANDS = {"question": "answer {} TEXT", "review": "review {} approve"}
+
+
+class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
+    prompt: str | None = None
+    run: str | None = None
+
+
+def server_for(desk: Desk) -> Server[Any]:
+    async def list_tools(context: ServerRequestContext[Any], params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[_tool(name, agent) for name, agent in _offered(desk).items()])
+
+    async def call_tool(context: ServerRequestContext[Any], params: types.CallToolRequestParams) -> Result:
+        if (agent := (offered := _offered(desk)).get(params.name)) is None:
+            hint = suggest(params.name, offered)
+            raise MCPError(types.INVALID_PARAMS, f"There is no tool named {params.name!r}.{hint}")
+        try:
+            return await _Call(desk, agent, context).result(params)
+        except TreadleError as error:
+            return types.CallToolResult(content=[types.TextContent(text=str(error))], is_error=True)
+
+    return Server("treadle", version=version("treadle"), on_list_tools=list_tools, on_call_tool=call_tool)
+
+
+def _offered(desk: Desk) -> dict[str, Agent[Any]]:
+    """By names that every model provider takes."""
+    plain = {name: re.sub(r"[^A-Za-z0-9_-]", "_", name) for name in desk.agents}
+    taken = Counter(plain.values())
+    return {
+        each if each == name or taken[each] == 1 else f"{each[:57]}_{derive_id(name, length=6)}": desk.agents[
+            name
+        ]
+        for name, each in plain.items()
+    }
+
+
+def _tool(name: str, agent: Agent[Any]) -> types.Tool:
+    description = agent.description or f"Give the agent {agent.name} a task, and get its answer."
+    return types.Tool(name=name, title=agent.name, description=description, input_schema=_INPUT)
+
+
+class _Call:
+    def __init__(self, desk: Desk, agent: Agent[Any], context: ServerRequestContext[Any]) -> None:
+        self._desk, self._agent, self._context, self._session = desk, agent, context, context.session
+        self._steps, self._doing = 0, "Starting"
+        client = self._session.client_params
+        self._by = f"MCP client {client.client_info.name}" if client else "an MCP client"
+
+    async def result(self, params: types.CallToolRequestParams) -> Result:
+        """The current revision asks in a result, and calls again. Older ones ask while the call is open."""
+        run, prompt = await self._given(params)
+        modern, can_ask = self._context.protocol_version in MODERN_PROTOCOL_VERSIONS, self._can_ask()
+        if run is not None and params.request_state is not None:
+            can_ask = await self._take(run, params.input_responses or {}) and can_ask
+        ask = self._ask if can_ask and not modern and self._session.can_send_request else None
+        beating = asyncio.create_task(self._beat())
+        try:
+            outcome = await self._desk.work(self._agent, run, prompt, self._show, ask)
+        finally:
+            beating.cancel()
+        if isinstance(outcome, Waiting) and can_ask and modern:
+            asked: types.InputRequests = {request.id: _elicitation(request) for request in outcome.requests}
+            return types.InputRequiredResult(input_requests=asked, request_state=outcome.run)
+        return _result(outcome)
+
+    async def _given(self, params: types.CallToolRequestParams) -> tuple[str | None, str | None]:
+        try:
+            given = msgspec.convert(params.arguments or {}, _Arguments)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"The arguments are `prompt` and perhaps `run`, both text. {error}") from None
+        if not (run := params.request_state or given.run):
+            return None, given.prompt or ""
+        found = await self._desk.summary(run)
+        if (found.run, found.root, found.agent) != (run, run, self._agent.name):
+            raise NotFound(f"Agent {self._agent.name} has no run {run!r}. Leave `run` out to start one.")
+        return run, None if params.request_state else given.prompt or None
+
+    def _can_ask(self) -> bool:
+        capabilities = self._session.client_capabilities
+        offer = capabilities.elicitation if capabilities else None
+        has_forms = offer is not None and (offer.form is not None or offer.url is None)
+        return has_forms and self._desk.may_decide(self._agent)
+
+    async def _take(self, run: str, responses: types.InputResponses) -> bool:
+        """False if the person put a form aside, so that it is not shown again at once."""
+        outcome, all_taken = (await self._desk.summary(run)).outcome, True
+        for request in outcome.requests if isinstance(outcome, Waiting) else ():
+            if (decision := self._decision(request, responses.get(request.id))) is not None:
+                await self._desk.decide(request, decision)
+            elif request.id in responses or not responses:
+                all_taken = False
+        return all_taken
+
+    async def _ask(self, request: Request) -> Decision | None:
+        with suppress(MCPError, ValueError):  # a client that fails to ask is one that cannot be asked
+            message, schema = forms.message_of(request), forms.schema_of(request)
+            return self._decision(
+                request, await self._session.elicit_form(message, schema, self._context.request_id)
+            )
+        return None
+
+    def _decision(self, request: Request, response: object) -> Decision | None:
+        match response:
+            case types.ElicitResult(action="accept", content=form):
+                return forms.filled_in(request, form, self._by)
+            case types.ElicitResult(action="decline"):
+                return forms.declined(request, self._by)
+        return None
+
+    async def _show(self, update: Update) -> None:
+        if doing := _doing(update.event):
+            self._doing = f"{update.agent}: {doing}"
+            await self._report()
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT)
+            await self._report()
+
+    async def _report(self) -> None:
+        self._steps += 1
+        await self._session.report_progress(self._steps, message=self._doing)
+
+
+def _doing(event: e.Event | e.Live) -> str:
+    match event:
+        case e.Asking(turn):
+            return f"turn {turn}"
+        case e.Replied(reply) if reply.calls:
+            return f"calling {', '.join(call.tool for call in reply.calls)}"
+        case e.Progress(message) | e.Retrying(message) | e.Noted("warning", message):
+            return message
+    return ""
+
+
+def _elicitation(request: Request) -> types.ElicitRequest:
+    message, schema = forms.message_of(request), forms.schema_of(request)
+    return types.ElicitRequest(params=types.ElicitRequestFormParams(message=message, requested_schema=schema))
+
+
+def _result(outcome: Outcome[Any]) -> types.CallToolResult:
+    whole = report(
+        Summary(outcome.run, outcome.agent, turns=outcome.turns, usage=outcome.usage, outcome=outcome)
+    )
+    lines = [forms.answer_text(outcome.output) if isinstance(outcome, Done) else forms.standing(outcome)]
+    if isinstance(outcome, Waiting):
+        lines.append("Tell the user. Only they may decide, in Treadle's console or with these commands:")
+        for request in outcome.requests:
+            command = _COMMANDS.get(request.kind, "approve {0} (or: treadle deny {0})").format(request.id)
+            subject = request.text if request.kind == "question" else request.tool or "the answer"
+            lines.append(f"- {request.kind} ({subject}): treadle {command}")
+        lines.append(f'Afterwards, call this tool with {{"run": "{outcome.run}"}} to get the answer.')
+    return types.CallToolResult(
+        content=[types.TextContent(text="\n".join(lines))],
+        structured_content={name: whole[name] for name in _REPORTED},
+        is_error=not isinstance(outcome, Done),
+    )
+
+
+async def serve(desk: Desk, streams: Streams) -> None:
+    """Until the client closes its end."""
+    server, file = server_for(desk), cast(Any, _Lines(*streams))
+    async with stdio_server(file, file) as (incoming, outgoing):
+        await server.run(incoming, outgoing, server.create_initialization_options())
+
+
+class _Lines:
+    """As much of a text file as the SDK uses."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        with suppress(ConnectionError):
+            while not self._reader.at_eof():
+                try:
+                    line = (await self._reader.readline()).decode(errors="replace")
+                except ValueError:
+                    line = "too long"  # the SDK answers that it cannot parse this
+                if line.strip():
+                    yield line
+
+    async def write(self, text: str) -> None:
+        self._writer.write(text.encode())
+
+    async def flush(self) -> None:
+        with suppress(ConnectionError):
+            await self._writer.drain()
