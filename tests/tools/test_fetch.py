@@ -10,9 +10,9 @@ from support.toolbox import opened
 
 from treadle.core.errors import ToolError
 from treadle.core.messages import Media
-from treadle.tools.addresses import address_of, is_public
-from treadle.tools.fetch import Fetch
-from treadle.tools.pages import readable
+from treadle.tools.builtin.fetch import Fetch
+from treadle.tools.builtin.fetch.addresses import address_of, is_public
+from treadle.tools.builtin.fetch.pages import readable
 
 PAGE = """<!doctype html><title>Caf&eacute;</title><style>p {}</style><nav><a href=/>Home</a></nav>
 <h2>Menu</h2><p>Tea   and <b>cake</b>, see <a href="more">the rest</a>.<script>alert("<p>")</script>
@@ -130,7 +130,7 @@ async def test_a_name_is_checked_again_at_each_connection(site, tmp_path, monkey
 
 async def test_size_and_time_are_limited(site, box, monkeypatch):
     assert await box("fetch", url=site.url("/bomb")) == "a" * 1000 + "\n[Cut at 1,000 bytes.]"
-    monkeypatch.setattr("treadle.tools.fetch.SECONDS", 0.2)
+    monkeypatch.setattr("treadle.tools.builtin.fetch.toolset.SECONDS", 0.2)
     with pytest.raises(ToolError, match="did not arrive within"):
         await box("fetch", url=site.url("/slow"))
 

@@ -8,9 +8,9 @@ from support.toolbox import opened
 
 from treadle.core.errors import ConfigError, ToolError
 from treadle.core.messages import Media
-from treadle.tools import builtin
-from treadle.tools.editing import Change
-from treadle.tools.files import Files
+from treadle.tools.builtin import builtin
+from treadle.tools.builtin.files import Files
+from treadle.tools.builtin.files.editing import Change
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ async def test_a_pathological_pattern_is_stopped(files, root, monkeypatch):
     with pytest.raises(ToolError, match="not a valid regular expression"):
         await files("search_files", pattern="(")
     assert await files("glob_files", pattern="**/" * 30 + "*a" * 30 + "b") == "No files match."
-    monkeypatch.setattr("treadle.tools.files.SEARCH_SECONDS", 0.3)
+    monkeypatch.setattr("treadle.tools.builtin.files.toolset.SEARCH_SECONDS", 0.3)
     with pytest.raises(ToolError, match="Simplify the pattern"):
         await files("search_files", pattern="(a+)+$")
 

@@ -322,7 +322,7 @@ def test_ctrl_c_ends_a_program_whose_tool_is_blocked_and_no_heavy_package_was_lo
     program = """
 import asyncio, signal, sys, threading
 from treadle.tools.python import as_tool
-import treadle.tools.files, treadle.tools.shell, treadle.tools.skills, treadle.tools.search
+import treadle.tools.builtin.files, treadle.tools.builtin.shell, treadle.tools.skills, treadle.tools.search
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def block(a: int):
     "Wait."

@@ -9,8 +9,8 @@ from support.needs import need
 from support.toolbox import alive, opened, until
 
 from treadle.core.errors import ConfigError
+from treadle.tools.builtin.shell import Shell
 from treadle.tools.process import run_command
-from treadle.tools.shell import Shell
 
 BACKGROUND = "sleep 300 & echo $! > pid.tmp; mv pid.tmp pid"
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle.core.rules import matches
-from treadle.tools.bash import subjects_of
+from treadle.tools.builtin.shell.bash import subjects_of
 
 
 def allowed(command, *patterns):

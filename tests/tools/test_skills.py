@@ -5,7 +5,7 @@ from support.needs import need
 from support.toolbox import opened
 
 from treadle.core.errors import ConfigError, ToolError
-from treadle.tools.shell import Shell
+from treadle.tools.builtin.shell import Shell
 from treadle.tools.skills import Skills
 
 SKILL = "---\nname: greet\ndescription: Says héllo.\nallowed-tools: shell\n---\n\nBow first.\n"

@@ -21,7 +21,7 @@ from treadle.runtime.driver import Driver
 from treadle.runtime.equipment import Equipment, is_built_in, site_of
 from treadle.stores import data_dir
 from treadle.tools.box import Box
-from treadle.tools.shell import Shell
+from treadle.tools.builtin.shell import Shell
 
 Ruling = Gated | CallFinished
 

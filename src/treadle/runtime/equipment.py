@@ -164,7 +164,7 @@ class Equipment:
 
 def is_built_in(toolset: Toolset) -> bool:
     """Opening one of these starts nothing."""
-    return type(toolset).__module__.rpartition(".")[0] == "treadle.tools"
+    return type(toolset).__module__.startswith(("treadle.tools.builtin.", "treadle.tools.skills."))
 
 
 def _name(toolset: Toolset) -> str:

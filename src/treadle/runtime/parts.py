@@ -18,8 +18,8 @@ from treadle.core.text import seconds, suggest
 from treadle.models import Price
 from treadle.runtime import own_tools
 from treadle.runtime.answers import Review
-from treadle.tools import BUILTINS, builtin
 from treadle.tools.box import listed
+from treadle.tools.builtin import BUILTINS, builtin
 from treadle.tools.python import as_tool, load_tools
 from treadle.tools.shape import Shape, shape_of
 
@@ -153,7 +153,7 @@ def _named(name: str, options: Any) -> Tool | Toolset:
 def _other_sources(agent: "Agent[Any]", tools: Sequence[Tool | Toolset]) -> list[Toolset]:
     sources: list[Toolset] = []
     if agent.skills:
-        from treadle.tools.shell import Shell
+        from treadle.tools.builtin.shell import Shell
         from treadle.tools.skills import Skills
 
         shell = next((each for each in tools if isinstance(each, Shell)), Shell())

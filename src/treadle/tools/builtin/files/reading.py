@@ -13,7 +13,7 @@ from msgspec import Meta
 from treadle.core.errors import ToolError
 from treadle.core.messages import Media
 from treadle.core.text import suggest
-from treadle.tools.grep import encoding_of
+from treadle.tools.builtin.files.grep import encoding_of
 from treadle.tools.results import media_type
 
 Count = Annotated[int, Meta(ge=1)]

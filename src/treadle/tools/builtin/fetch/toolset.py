@@ -18,10 +18,10 @@ from treadle.core.errors import ConfigError, ToolError
 from treadle.core.messages import Media
 from treadle.core.ports.tool import Arguments, Site, Subjects, Toolbox
 from treadle.core.text import shorten
-from treadle.tools.addresses import address_of, is_public
 from treadle.tools.box import Box, built_in, listed
-from treadle.tools.grep import encoding_of
-from treadle.tools.pages import readable
+from treadle.tools.builtin.fetch.addresses import address_of, is_public
+from treadle.tools.builtin.fetch.pages import readable
+from treadle.tools.builtin.files.grep import encoding_of
 from treadle.tools.results import media_type
 from treadle.tools.threads import in_thread
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from treadle.core.errors import ToolError
-from treadle.tools.grep import encoding_of
-from treadle.tools.reading import explained, opened
+from treadle.tools.builtin.files.grep import encoding_of
+from treadle.tools.builtin.files.reading import explained, opened
 from treadle.tools.results import clean
 
 _MAX_BYTES = 10_000_000

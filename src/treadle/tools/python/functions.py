@@ -13,8 +13,8 @@ from treadle.core.errors import ConfigError
 from treadle.core.messages import ToolSpec
 from treadle.core.ports.tool import Arguments, Context, Output, Tool
 from treadle.core.text import suggest
+from treadle.tools.python.signature import Signature, signature_of, unwrap
 from treadle.tools.results import output_of
-from treadle.tools.signature import Signature, signature_of, unwrap
 from treadle.tools.threads import contained, in_thread
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -153,7 +153,7 @@ def _call_blocking(bound: Callable[[], Any]) -> Any:
 
 def load_tools(path: str | PathLike[str]) -> list[Tool]:
     """The file's functions marked `@tool`, or where none is marked, the public ones that it defines."""
-    from treadle.tools.modules import load_module
+    from treadle.tools.python.modules import load_module
 
     module = load_module(path)
     names = vars(module)
@@ -168,7 +168,7 @@ def load_tools(path: str | PathLike[str]) -> list[Tool]:
 
 
 def load_function(path: str | PathLike[str], name: str) -> Callable[..., Any]:
-    from treadle.tools.modules import load_module
+    from treadle.tools.python.modules import load_module
 
     names = vars(load_module(path))
     functions: dict[str, Callable[..., Any]] = {key: value for key, value in names.items() if callable(value)}

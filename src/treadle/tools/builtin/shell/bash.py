@@ -14,7 +14,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from treadle.core.ports.tool import Subjects
-from treadle.tools.wrappers import Word, unwrapped
+from treadle.tools.builtin.shell.wrappers import Word, unwrapped
 
 _BASH = Language(tree_sitter_bash.language())
 _MAX_BYTES = 50_000

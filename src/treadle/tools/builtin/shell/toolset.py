@@ -69,7 +69,7 @@ class Shell:
 
 
 def _subjects(arguments: Arguments) -> Subjects:
-    from treadle.tools.bash import subjects_of
+    from treadle.tools.builtin.shell.bash import subjects_of
 
     return subjects_of(arguments["command"])
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from treadle.core.errors import ToolError
 from treadle.core.messages import Media
 from treadle.core.ports.tool import Arguments, Site, Subjects, Toolbox
-from treadle.tools import grep
 from treadle.tools.box import Box, built_in, listed
-from treadle.tools.editing import Change, edited, overwritten
-from treadle.tools.folder import Folder, Glob
+from treadle.tools.builtin.files import grep
+from treadle.tools.builtin.files.editing import Change, edited, overwritten
+from treadle.tools.builtin.files.folder import Folder, Glob
+from treadle.tools.builtin.files.reading import Count, explained, read
 from treadle.tools.process import TIMED_OUT, run_command
-from treadle.tools.reading import Count, explained, read
 from treadle.tools.threads import in_thread
 
 SEARCH_SECONDS = 20.0

@@ -14,10 +14,10 @@ from treadle.core.messages import Media
 from treadle.core.ports.tool import Arguments, Output, Site, Subjects, Tool, Toolbox
 from treadle.core.text import suggest
 from treadle.tools.box import Box, built_in, listed
-from treadle.tools.folder import Folder
-from treadle.tools.reading import Count, opened, read
-from treadle.tools.shell import Seconds, Shell
-from treadle.tools.skillfile import Skill, find_skills
+from treadle.tools.builtin.files.folder import Folder
+from treadle.tools.builtin.files.reading import Count, opened, read
+from treadle.tools.builtin.shell import Seconds, Shell
+from treadle.tools.skills.skillfile import Skill, find_skills
 
 _INTRO = "Skills hold instructions for certain tasks. When one fits, call load_skill before you start."
 _MAX_LISTED = 100
