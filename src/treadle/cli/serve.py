@@ -23,6 +23,7 @@ PORT = click.IntRange(0, 65535)
 _SHARED = [
     click.argument("agents", nargs=-1, metavar="AGENT.md|FOLDER..."),
     click.option("--host", default="127.0.0.1", metavar="ADDRESS", help="Listen here, not on 127.0.0.1."),
+    click.option("--url", envvar="TREADLE_URL", metavar="URL", help="The console's public address, for links."),
     click.option("--tokens", type=Path, metavar="FILE", help="A YAML file of further tokens, with scopes."),
     click.option(
         "--concurrency", type=COUNT, default=1000, show_default=True, metavar="N",
@@ -55,7 +56,7 @@ def serve(host: str, port: int, **options: Any) -> None:
     from treadle.server import create_app, running
 
     with running.listen(host, port) as listener:
-        service = _service(**options)
+        service = _service(**options | {"url": options["url"] or _address(listener)})
         # A token that came from the environment is a secret, and this line may end up in a log.
         query = "" if os.environ.get("TREADLE_TOKEN", "").strip() else f"?token={quote(service.token)}"
         line = f"Serving {_names(service)}. Console: {_address(listener)}/{query}\n"

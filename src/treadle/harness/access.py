@@ -76,7 +76,9 @@ def read_tokens(path: Path) -> dict[str, Any]:
     """A YAML file of tokens, with `${VAR}` filled in."""
     from treadle.runtime.agent_file import document
 
-    source = document.with_values(document.Document(path), document.read_text(path, "the tokens file"))
+    source = document.with_values(
+        document.Document(path, named=True), document.read_text(path, "the tokens file")
+    )
     tokens = {}
     for name, given in source.values.items():
         try:

@@ -38,6 +38,7 @@ class Message:
     scope: str | None = None
     notes: tuple[Event, ...] = ()
     exact: bool = False  # the key may only come again with the same prompt
+    opening: tuple[Event, ...] = ()  # a fork's journal so far, which takes the place of the prompt
 
     @property
     def id(self) -> str:
@@ -50,7 +51,7 @@ async def admit(station: Station, message: Message) -> str:
     entry = _entry(station, message, run)
     said = next(event for event in entry.events if isinstance(event, Said))
     digest = codec.digest(codec.encode([run, said.content]))[:16]
-    arrival = Arrival(message.id, run, agent.name, said.at, digest)
+    arrival = Arrival(message.id, run, agent.name, entry.summary.created, digest)
 
     def record(connection: Connection) -> Arrival | None:
         if agent.duties.rate.runs is not None:
@@ -117,4 +118,6 @@ def _entry(station: Station, message: Message, run: str, *last: Event) -> Entry:
     notes = (*message.notes, *telemetry.handover())
     now, given = time.time(), (first, Said(content_of(message.prompt)), *notes, *last)
     events = [station.host.scrub(replace(event, at=now)) for event in given]
+    if message.opening and not last:
+        events = [station.host.scrub(event) for event in message.opening]
     return arrivals.entry_of(events, summarise(fold(events)))

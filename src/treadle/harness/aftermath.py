@@ -29,7 +29,7 @@ async def settle(station: Station, ending: Ending) -> None:
     start, *before, stop = (await station.host.store.events(ending.run))[: ending.seq]
     assert isinstance(start, Started) and isinstance(stop, Stopped)
     outcome, key = stop.outcome, f"{ending.run} {ending.seq}"
-    facts = messages.about(outcome, start.labels)
+    facts = messages.linked(messages.about(outcome, start.labels), station.url)
     news = _is_news(outcome, before)
     if news:
         await _announce(station, start, facts, key)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from treadle.core.errors import NotFound, RunBusy, RunLost, StoreError, TreadleError
 from treadle.core.events import Resumed, Stopped
 from treadle.core.outcomes import Failed, NotDone, Refused, Waiting
+from treadle.core.setup import Setup
 from treadle.harness import admission, logs
 from treadle.harness.errors import Rejected
 from treadle.harness.station import Station
@@ -49,8 +50,8 @@ def _needs_a_driver(journal: Journal) -> bool:
 
 async def _drive(station: Station, agent: Agent[Any], journal: Journal) -> None:
     state, rate = journal.state, agent.duties.rate
-    if rate.daily_cost is not None and not state.size and state.outcome is None:
-        # The cap may have been reached while this run waited its turn.
+    if rate.daily_cost is not None and state.setup == Setup() and state.outcome is None:
+        # It has not begun, and the cap may have been reached while it waited its turn.
         await station.database.read(lambda connection: admission.check_spend(connection, rate, agent.name))
     if (
         (origin := state.setup.origin) is not None

@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import suppress
+from functools import partial
 
 from treadle.core.summary import Summary
 from treadle.harness.errors import Unavailable
@@ -17,61 +19,64 @@ POLL = 0.25  # seconds
 QUIET = 15.0
 
 
+class _Tap:
+    """The updates that this process has made for one follower, which it has not yet taken."""
+
+    def __init__(self) -> None:
+        self.updates: deque[Update] = deque(maxlen=BUFFER)
+        self.bell = asyncio.Event()
+
+    def take(self, seen: int) -> Iterator[Update]:
+        """Those that follow the first `seen` events with no gap. The store has the events of the rest."""
+        told = [place for place, each in enumerate(self.updates, 1) if each.seq and each.seq <= seen]
+        for _ in range(max(told, default=0)):
+            self.updates.popleft()  # a delta must not come after the reply that it was part of
+        while self.updates and (self.updates[0].seq or seen + 1) == seen + 1:
+            seen = self.updates[0].seq or seen
+            yield self.updates.popleft()
+
+    async def wait(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL):
+                await self.bell.wait()
+        self.bell.clear()
+
+
 class Followers:
     def __init__(self, station: Station) -> None:
         self._station = station
-        self._queues: dict[str, list[asyncio.Queue[Update]]] = {}
+        self._taps: dict[str, list[_Tap]] = {}
 
     def watch(self, update: Update) -> None:
-        for queue in self._queues.get(update.run, ()):
-            with suppress(asyncio.QueueFull):
-                queue.put_nowait(update)
+        for tap in self._taps.get(update.run, ()):
+            tap.updates.append(update)
+            tap.bell.set()
 
     def follow(self, summary: Summary, after: int, stay: bool) -> AsyncGenerator[Update | None, None]:
-        if sum(map(len, self._queues.values())) >= MOST:
+        if sum(map(len, self._taps.values())) >= MOST:
             raise Unavailable(f"{MOST} streams are already open. Close some, or poll the run instead.")
         return self._updates(summary, max(after, 0), stay)
 
     async def _updates(self, summary: Summary, seen: int, stay: bool) -> AsyncGenerator[Update | None, None]:
         station, run, spoke = self._station, summary.run, time.monotonic()
-        queue: asyncio.Queue[Update] = asyncio.Queue(BUFFER)
-        self._queues.setdefault(run, []).append(queue)
+        standing = partial(glances.standing, run=run)
+        self._taps.setdefault(run, []).append(tap := _Tap())
         try:
             while True:
-                length, resting = await station.database.read(
-                    lambda link: glances.standing(link, run), quick=True
-                )
-                if length > seen and queue.empty():
-                    for event in await station.host.store.events(run, seen):
-                        seen += 1
-                        yield Update(run, summary.agent, len(summary.ancestors), event, seen)
-                    _drop_stale(queue)
-                if queue.empty() and ((resting and not stay) or station.host.leaving):
+                length, resting = await station.database.read(standing, quick=True)
+                for update in tap.take(seen):
+                    seen = update.seq or seen
+                    yield update
+                for event in await station.host.store.events(run, seen) if length > seen else ():
+                    seen += 1
+                    yield Update(run, summary.agent, len(summary.ancestors), event, seen)
+                if (resting and not stay) or station.host.leaving:
                     return
-                while (update := await _next(queue)) is not None:
-                    if update.seq is not None and update.seq > seen + 1:
-                        _drop_stale(queue)
-                        break
-                    if update.seq is None or update.seq > seen:
-                        seen = update.seq or seen
-                        yield update
                 if time.monotonic() - spoke > QUIET:
                     spoke = time.monotonic()
                     yield None
+                await tap.wait()
         finally:
-            self._queues[run].remove(queue)
-            if not self._queues[run]:
-                del self._queues[run]
-
-
-async def _next(queue: asyncio.Queue[Update]) -> Update | None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(POLL):
-            return await queue.get()
-    return None
-
-
-def _drop_stale(queue: asyncio.Queue[Update]) -> None:
-    """The store has every event, and a delta must not come after the reply that it was part of."""
-    while not queue.empty():
-        queue.get_nowait()
+            self._taps[run].remove(tap)
+            if not self._taps[run]:
+                del self._taps[run]

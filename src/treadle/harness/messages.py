@@ -30,6 +30,15 @@ def about(outcome: Outcome[Any], labels: Mapping[str, str]) -> dict[str, Any]:
     return facts | {"reason": outcome.reason, "detail": outcome.detail, "requests": [*map(_brief, requests)]}
 
 
+def linked(facts: dict[str, Any], console: str | None) -> dict[str, Any]:
+    """With the console's pages for the run and for each request, if its address is known."""
+    if console is None:
+        return facts
+    for request in facts.get("requests", ()):
+        request["url"] = f"{console}/inbox/{request['id']}"
+    return facts | {"url": f"{console}/runs/{facts['run']}"}
+
+
 def text(body: bytes) -> str:
     """The same, for a file, a command or a chat: the answer alone, or a notice in words."""
     facts = msgspec.json.decode(body)
@@ -45,7 +54,8 @@ def text(body: bytes) -> str:
         subject = request["question"] or request["tool"] or request["reviewer"]
         command = _COMMANDS.get(request["kind"], "approve {}").format(request["id"])
         lines.append(f"- {request['kind']}{f' ({subject})' if subject else ''}: treadle {command}")
-    return "\n".join([*lines, f"More: treadle show {facts['run']}", ""])
+        lines += [f"  {request['url']}"] if "url" in request else []
+    return "\n".join([*lines, f"More: {facts.get('url') or 'treadle show ' + facts['run']}", ""])
 
 
 def _brief(request: Request) -> dict[str, Any]:

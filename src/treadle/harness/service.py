@@ -2,8 +2,9 @@
 
 import asyncio
 import os
+import re
 import secrets
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from treadle.core.calls import derive_id
 from treadle.core.errors import ConfigError, StoreError
+from treadle.core.events import Event, Started
 from treadle.core.outcomes import Decision, Request
 from treadle.core.ports.store import Query
 from treadle.core.summary import Summary
@@ -48,23 +50,25 @@ class Service:
         store: str | os.PathLike[str] | None = None,
         token: str | None = None,  # the owner's; by default TREADLE_TOKEN, or else a new one
         tokens: Mapping[str, Mapping[str, Any]] | None = None,  # name: {token, scopes, agents}
+        url: str | None = None,  # where people reach the console; by default TREADLE_URL
         deps: Any = None,
         concurrency: int = 1000,  # runs of one agent that this process drives at once
         drain: float = 25.0,  # seconds that running calls get to finish when it stops
     ) -> None:
         self.store = open_store(store)
         self.token = token or os.environ.get("TREADLE_TOKEN", "").strip() or secrets.token_urlsafe(24)
+        self.url = _checked_url(url or os.environ.get("TREADLE_URL", ""))
         self.roster = Roster(listed(agents))
         self.host = launch.host_for({"store": self.store, "deps": deps})
-        self._tokens = Tokens(self.token, tokens or {})
-        self._station = Station(self.roster, self.host, self.store.database)
+        self.tokens = Tokens(self.token, tokens or {})
+        self._station = Station(self.roster, self.host, self.store.database, self.url)
         self._followers = Followers(self._station)
         self._runs = Runs(self.store)
         self._engine = self._engine_location(store)
         self._worker: Worker | None = None
         self._concurrency, self._drain, self._hurry = concurrency, drain, asyncio.Event()
         self.host.watchers += [self._followers.watch, self._station.metrics.watch]
-        self.host.scrub.add(self._tokens.secrets)
+        self.host.scrub.add(self.tokens.secrets)
         for agent in self.roster.agents.values():
             self.host.scrub.add(agent.secrets)
 
@@ -118,13 +122,13 @@ class Service:
 
     def authenticate(self, token: str | None) -> Caller:
         """Raises `Unauthenticated`."""
-        return self._tokens.authenticate(token)
+        return self.tokens.authenticate(token)
 
     def _idle_grants(self) -> list[str]:
         known = self.roster.agents
         return [
             f"The token '{caller.name}' names agent '{name}', which is not served here.{suggest(name, known)}"
-            for caller in self._tokens.callers
+            for caller in self.tokens.callers
             for name in caller.agents
             if name not in known
         ]
@@ -161,6 +165,17 @@ class Service:
         message = Message(
             self.roster.agent(root.agent), prompt, labels, _key(caller, key), root.run, exact=True
         )
+        return await admission.admit(self._station, message)
+
+    async def adopt(self, journal: Sequence[Event], *, caller: Caller = OWNER) -> str:
+        """Start a fork, whose journal begins as this one. The same journal again gets the same run."""
+        start, *past = journal
+        assert isinstance(start, Started)
+        caller.require("start", start.agent)
+        self._check_open()
+        agent, labels = self.roster.agent(start.agent), {"trigger": "fork", "by": caller.name}
+        opening = replace(start, labels=labels), *past
+        message = Message(agent, "A fork.", labels, start.run, start.run, opening=opening)
         return await admission.admit(self._station, message)
 
     async def fire(
@@ -292,6 +307,14 @@ class Service:
         for scope in filter(None, (always, None if own else unless_own)):
             caller.require(scope, root.agent)
         return root
+
+
+def _checked_url(url: str) -> str | None:
+    if url.strip() and not re.fullmatch(
+        r"https?://(\[[0-9a-fA-F:]+]|[\w.-]+)(:\d{1,5})?(/[^\s?#]*)?", url.strip(), re.A
+    ):
+        raise ConfigError(f"The console's address is written like https://agents.example.org, not {url!r}.")
+    return url.strip().rstrip("/") or None
 
 
 def _key(caller: Caller, key: str | None) -> str:

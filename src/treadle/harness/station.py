@@ -14,6 +14,7 @@ class Station:
     roster: Roster
     host: Host
     database: Database
+    url: str | None = None  # the console's, for links in notices
     metrics: Metrics = field(default_factory=Metrics)
     bells: list[asyncio.Event] = field(default_factory=list)
 

@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from treadle.core.errors import ConfigError, TreadleError
 from treadle.harness.service import Service
 from treadle.server import api, shapes
+from treadle.server.console import routes as console
 from treadle.server.protocols import routes
 from treadle.server.web import Calling, Serving, body_of, fault, reply
 
@@ -36,6 +37,7 @@ def create_app(service: Service) -> FastAPI:
     app = bare_app(service, lifespan=lifespan, openapi_url="/openapi.json")
     app.include_router(_hooks)
     app.include_router(api.router)
+    app.router.routes += console.routes()
     app.include_router(routes.router())
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(shapes.components())
     return app

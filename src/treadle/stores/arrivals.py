@@ -47,7 +47,8 @@ def known(connection: Connection, id: str) -> bool:
 
 def start(connection: Connection, entry: journal.Entry) -> bool:
     """Record a run whose outcomes a service will act on. False if it exists."""
-    connection.run("INSERT INTO tended VALUES (?, 0) ON CONFLICT DO NOTHING", entry.summary.run)
+    inherited = entry.summary.usage.cost or 0.0  # by a fork, and so not spent again
+    connection.run("INSERT INTO tended VALUES (?, ?) ON CONFLICT DO NOTHING", entry.summary.run, inherited)
     return journal.create(connection, entry, None)
 
 

@@ -6,7 +6,7 @@ So no crash can come between an outcome and what must follow it: its delivery, i
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.core.events import Event, Stopped
+from treadle.core.events import Event, Forked, Stopped
 from treadle.core.summary import Summary
 from treadle.stores.database import Connection, marks
 
@@ -22,6 +22,8 @@ class Ending(NamedTuple):
 def follow(connection: Connection, summary: Summary, events: Sequence[Event], length: int) -> None:
     first = length - len(events) + 1
     stops = [seq for seq, event in enumerate(events, first) if isinstance(event, Stopped)]
+    if stops and (forks := [seq for seq, event in enumerate(events, first) if isinstance(event, Forked)]):
+        stops = [seq for seq in stops if seq > forks[-1]]  # the others were acted on in the original
     run, agent = summary.run, summary.agent
     if not stops or not (tended := connection.run("SELECT cost FROM tended WHERE run = ?", run)):
         return

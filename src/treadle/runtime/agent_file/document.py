@@ -32,6 +32,7 @@ class Document:
     body: str = ""
     values: dict[str, Any] = field(default_factory=dict)
     lines: dict[Keys, int] = field(default_factory=dict)
+    named: bool = False  # its top keys are names that the user chose
 
     def error(self, keys: Keys, error: ConfigError) -> ConfigError:
         """`error` with its place: the innermost key that it quotes, or else `keys`."""
@@ -156,7 +157,8 @@ def _value(node: Any, keys: Keys, document: Document, before: int) -> Any:
         line = before + 1 + key_node.start_mark.line
         if key_node.id != "scalar":
             raise ConfigError(f"{document.path}:{line}: a key must be a word. Put quotes around this value.")
-        key = key_node.value.translate(_REVEAL) if keys else key_node.value.lower().replace("-", "_")
+        fixed = not keys and not document.named  # one of Treadle's own keys, in any spelling
+        key = key_node.value.lower().replace("-", "_") if fixed else key_node.value.translate(_REVEAL)
         if key in mapping:
             first = document.lines[(*keys, key)]
             raise ConfigError(f"{document.path}:{line}: '{key}' was already given on line {first}. Keep one.")

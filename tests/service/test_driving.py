@@ -1,0 +1,106 @@
+import asyncio
+import json
+from contextlib import aclosing, asynccontextmanager
+
+import pytest
+from fastapi import FastAPI
+from service.kit import client, front, listed, reaches, start, until, working
+from support.service import TOKEN
+
+from treadle import Agent, ConfigError, Runs, Service, create_app, events
+
+pytestmark = pytest.mark.usefixtures("wire")
+
+
+async def test_concurrency_makes_runs_wait_and_a_spent_cap_refuses_those_still_waiting():
+    inside, most, go_on = set(), [], asyncio.Event()
+
+    async def hold(name: int) -> str:
+        inside.add(name)
+        most.append(len(inside))
+        await go_on.wait()
+        inside.discard(name)
+        return "held"
+
+    narrow = Agent(name="narrow", tools=[hold], rate={"concurrent": 2})
+    dear = Agent(name="dear", price={"input": 0, "output": 1e6}, rate={"concurrent": 1, "daily_cost": 1})
+    recording = front(narrow, dear)
+    runs = [await start(recording, "narrow", f'call hold {{"name": {n}}}') for n in range(6)]
+    first, second = await start(recording, "dear"), await start(recording, "dear")
+    async with working(narrow, dear) as http:
+        await until(lambda: len(inside) == 2)
+        await reaches(http, first, "done")
+        await reaches(http, second, "refused", reason="admission", turns=0)
+        waiting = next(run for n, run in enumerate(runs) if n not in inside)
+        assert (await http.post(f"/api/runs/{waiting}/cancel")).json()["outcome"] == "cancelled"
+        go_on.set()
+        await listed(http, "runs", 5, agent="narrow", outcome="done")
+    assert (max(most), len(most)) == (2, 5)
+
+
+async def test_runs_go_on_by_themselves_and_one_that_cannot_run_fails_once(monkeypatch):
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    monkeypatch.delenv("ANTHROPIC_BASE_URL")
+    keyless = Agent("anthropic:test", name="keyless")
+    asking = Agent(name="asking", tools=["ask_human"])
+    hasty = Agent(name="hasty", tools=["ask_human"], limits={"wait_time": "300ms"})
+    question = 'call ask_human {"question": "Which?"}'
+    async with working(keyless, asking, hasty) as http:
+        failed = await reaches(http, await start(http, "keyless"), "failed", reason="config")
+        assert "ANTHROPIC_API_KEY" in failed["detail"]
+        await reaches(http, await start(http, "hasty", question), "done")
+        parked = await asking.run(question)  # not the service's run, but the service's agent
+        await Runs().answer(parked.requests[0].id, "That one.")
+        await reaches(http, parked.run, "done")
+        await http.post(f"/api/runs/{parked.run}/messages", json={"text": "More."})
+        await reaches(http, parked.run, "done", output="echo: More.")
+        with pytest.raises(ConfigError, match="already runs a service"):
+            await Service([asking]).__aenter__()
+    assert sum(isinstance(event, events.Stopped) for event in await Runs().events(failed["run"])) == 1
+
+
+async def test_a_mounted_service_streams_a_run_and_resumes_the_stream():
+    service = Service([Agent()], token=TOKEN, store=":memory:")
+
+    @asynccontextmanager
+    async def lifespan(app):
+        async with service:
+            yield
+
+    outer = FastAPI(lifespan=lifespan)
+    outer.mount("/agents", create_app(service))
+    http = client(outer)
+    http.base_url = "http://test/agents"
+
+    async def stream(run, **headers):
+        response = await http.get(f"/api/runs/{run}/events", headers=headers)
+        assert response.headers["content-type"].startswith("text/event-stream")
+        frames = [
+            dict(line.split(": ", 1) for line in each.splitlines()) for each in response.text.split("\n\n")
+        ]
+        return [(int(frame["id"]), json.loads(frame["data"])["type"]) for frame in frames if "id" in frame]
+
+    run = await start(http)
+    async with aclosing(await service.follow(run)) as following:
+        updates = [await anext(following), await anext(following)]
+        async with lifespan(outer):
+            whole = await stream(run)
+            updates += [update async for update in following if update]
+            assert await stream(run, **{"Last-Event-ID": "3"}) == whole[3:]
+    assert [id for id, _ in whole] == list(range(1, len(whole) + 1))
+    assert (whole[0][1], whole[-1][1]) == ("started", "stopped")
+    assert [update.seq for update in updates if update.seq] == [id for id, _ in whole]
+    assert "".join(u.event.text for u in updates if isinstance(u.event, events.Delta)) == "echo: Go."
+    assert (await http.post("/api/runs", json={"agent": "agent", "prompt": "Late."})).status_code == 503
+
+
+async def test_streams_are_bounded():
+    service = Service([Agent()], token=TOKEN)
+    run, streams = await service.start("agent", "Go."), []
+    for _ in range(500):
+        streams.append(await service.follow(run))
+        await anext(streams[-1])
+    assert (await client(create_app(service)).get(f"/api/runs/{run}/events")).status_code == 503
+    for stream in streams:
+        await stream.aclose()
+    await service.follow(run)
