@@ -23,7 +23,7 @@ PORT = click.IntRange(0, 65535)
 _SHARED = [
     click.argument("agents", nargs=-1, metavar="AGENT.md|FOLDER..."),
     click.option("--host", default="127.0.0.1", metavar="ADDRESS", help="Listen here, not on 127.0.0.1."),
-    click.option("--url", envvar="TREADLE_URL", metavar="URL", help="The console's public address, for links."),
+    click.option("--url", envvar="TREADLE_URL", metavar="URL", help="The console's public address."),
     click.option("--tokens", type=Path, metavar="FILE", help="A YAML file of further tokens, with scopes."),
     click.option(
         "--concurrency", type=COUNT, default=1000, show_default=True, metavar="N",

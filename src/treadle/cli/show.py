@@ -47,9 +47,7 @@ async def show(
     if events + context + (turn is not None) > 1:
         raise click.UsageError("Give only one of --events, --turn and --context.")
     if html and (events or context or as_json or turn is not None):
-        raise click.UsageError(
-            "--html prints the whole run, so it goes without --events, --turn, --context and --json."
-        )
+        raise click.UsageError("--html goes without --events, --turn, --context and --json.")
     if raw and turn is None:
         raise click.UsageError("--raw needs --turn N.")
     journals = await journals_of(run, store)

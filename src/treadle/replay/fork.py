@@ -1,6 +1,7 @@
 """A new run that shares an old one's past."""
 
 import os
+import time
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -75,6 +76,19 @@ async def branch(
 
         host.watchers = [news]
     return typed(agent, await Driver(journal, agent).drive())
+
+
+def opening(events: Sequence[e.Event], turn: int, prompt: Prompt | None, run: str) -> list[e.Event]:
+    """The journal of a fork within one store and agent, for a service to record and drive."""
+    old, now = begin(events[0]).start, time.time()
+    past, said = _cut(events, turn, None if prompt is None else content_of(prompt))
+    start = e.Started(run, old.agent, old.workspace, scope=old.scope, at=now)
+    fresh: list[e.Event] = [e.Resumed(), e.Forked(old.run, turn), *said]
+    return [
+        start,
+        *(_moved(each, run, own=True) for each in past[1:]),
+        *(replace(each, at=now) for each in fresh),
+    ]
 
 
 def _cut(

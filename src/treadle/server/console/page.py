@@ -1,0 +1,101 @@
+"""The page of one run: for the console, and as a single file to share."""
+
+import time
+from base64 import b64encode
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+
+from markupsafe import Markup
+
+from treadle.core import events as e
+from treadle.core.apply import fold
+from treadle.core.ledger import ledger
+from treadle.core.setup import Setup
+from treadle.core.state import summarise
+from treadle.core.summary import Summary
+from treadle.replay.redact import Redactor
+from treadle.server.console import charts
+from treadle.server.console.render import asset, render
+from treadle.server.console.timeline import Timeline, timeline
+from treadle.server.console.transcript import PAGE, Entry, Turn, page_of, transcript
+
+Journals = Mapping[str, Sequence[e.Event]]  # a run's own first, then its descendants'
+
+
+@dataclass(frozen=True)
+class RunPage:
+    summary: Summary
+    setup: Setup
+    tree: list[Summary]  # this run, and each descendant after its parent
+    children: dict[str | None, list[Summary]]  # by the call that started them
+    entries: list[Entry]
+    turns: int  # a flow's steps count, as they do for a fork
+    events: int
+    page: int
+    pages: int
+    timeline: Timeline
+    context: charts.Chart | None
+    cost: charts.Chart | None
+
+    @property
+    def shown(self) -> range:
+        """The turns of this page."""
+        return range((self.page - 1) * PAGE + 1, min(self.page * PAGE, self.turns) + 1)
+
+
+def summaries_of(journals: Journals) -> list[Summary]:
+    return [summarise(fold(journal)) for journal in journals.values()]
+
+
+def run_page(journals: Journals, summaries: Sequence[Summary], now: float, turn: int | None) -> RunPage:
+    """The page of the transcript that holds `turn`, or the last if it is beyond. None is every page."""
+    summary, journal = summaries[0], journals[summaries[0].run]
+    entries, spent = transcript(journal), ledger(journal)
+    turns = next((each.number for each in reversed(entries) if isinstance(each, Turn)), 0)
+    page, pages = (1, 1) if turn is None else (page_of(min(turn, turns)), page_of(turns))
+    below: defaultdict[str | None, list[Summary]] = defaultdict(list)
+    children: defaultdict[str | None, list[Summary]] = defaultdict(list)
+    for each in summaries[1:]:
+        below[each.parent].append(each)
+        if each.parent == summary.run and isinstance(start := journals[each.run][0], e.Started):
+            children[start.call].append(each)
+    tree = list(_walk(summary, below))
+    return RunPage(
+        summary,
+        next((each.setup for each in reversed(journal) if isinstance(each, e.Configured)), Setup()),
+        tree,
+        dict(children),
+        [each for each in entries if turn is None or page_of(each.number) == page],
+        turns,
+        len(journal),
+        page,
+        pages,
+        timeline({each.run: journals[each.run] for each in tree}, now),
+        charts.context(spent),
+        charts.cost(spent),
+    )
+
+
+def standalone(journals: Journals) -> str:
+    """A run and its sub-agents as one HTML file with no script, which loads nothing."""
+    clean = Redactor()
+    journals = {run: [clean(event) for event in journal] for run, journal in journals.items()}
+    summaries = summaries_of(journals)
+    now = max(each.updated for each in summaries)
+    pages = [
+        run_page(journals, [top, *(each for each in summaries if top.run in each.ancestors)], now, None)
+        for top in summaries
+    ]
+    style = asset("console.css")
+    digest = b64encode(sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+    values = {"pages": pages, "style": Markup(style), "policy": policy, "written": time.time(), "visit": None}
+    return render("standalone.html", values)
+
+
+def _walk(top: Summary, below: Mapping[str | None, list[Summary]]) -> Iterator[Summary]:
+    yield top
+    for child in below.get(top.run, ()):
+        yield from _walk(child, below)

@@ -1,0 +1,161 @@
+"""The templates, and how values are written in them. No value is ever markup."""
+
+import json
+import re
+import time
+import unicodedata
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import jinja2
+from markupsafe import Markup, escape
+
+from treadle.core import words
+from treadle.core.calls import arguments_of
+from treadle.core.errors import ToolError
+from treadle.core.messages import Call
+from treadle.core.text import shorten
+from treadle.server.console.standing import standing
+
+# Letters, marks and symbols that draw nothing. Controls, formats and spaces are known by their category.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc\U000e0100-\U000e01ef]"
+)
+_UNUSUAL = re.compile(r"[^\t\n -~]")
+_DATA_TAG = re.compile(r"</?data-[0-9a-f]*[>…]")
+_HUNK = re.compile(r"@@ -(\d{1,9})(?:,\d+)? \+(\d{1,9})")
+
+
+class DiffLine(NamedTuple):
+    kind: str
+    number: int | None
+    text: str
+
+
+def render(template: str, values: Mapping[str, Any]) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache
+def asset(name: str) -> str:
+    return (files(__package__) / "static" / name).read_text("utf-8")
+
+
+def hidden(character: str) -> bool:
+    return unicodedata.category(character)[0] in "CZ" or _BLANK.match(character) is not None
+
+
+def has_hidden(value: object) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(has_hidden, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, str) and any(map(hidden, set(_UNUSUAL.findall(value))))
+
+
+def exact(text: str) -> Markup:
+    """For what a person decides on: a character that would not be seen is replaced by a badge."""
+
+    def badge(found: re.Match[str]) -> str:
+        if not hidden(found[0]):
+            return found[0]
+        name = unicodedata.name(found[0], "control character").lower()
+        return f'<mark class="unseen" title="{name}">U+{ord(found[0]):04X}</mark>'
+
+    return Markup(_UNUSUAL.sub(badge, str(escape(text))))
+
+
+def diff(text: str) -> Iterator[DiffLine]:
+    """Split at newlines alone, so that a carriage return is seen."""
+    old = new = None
+    for line in text.removesuffix("\n").split("\n"):
+        if hunk := _HUNK.match(line):
+            old, new = int(hunk[1]), int(hunk[2])
+            yield DiffLine("hunk", None, line)
+        elif old is None or new is None or line[:1] not in ("+", "-", " "):
+            yield DiffLine("head", None, line)
+        else:
+            kind = {"+": "added", "-": "removed", " ": "same"}[line[0]]
+            yield DiffLine(kind, old if kind == "removed" else new, line)
+            old, new = old + (kind != "added"), new + (kind != "removed")
+
+
+def argument(value: object) -> str:
+    """A string is shown bare, unless that would hide its ends or pass it off as another type."""
+    if isinstance(value, str) and ("\n" in value or (value and value == value.strip())):
+        return f'"{value}"' if value in ("true", "false", "null") else value
+    return json.dumps(value, ensure_ascii=False, indent=2 if len(repr(value)) > 80 else None)
+
+
+def arguments(call: Call) -> dict[str, Any]:
+    try:
+        return arguments_of(call)
+    except ToolError:
+        return {"not valid": call.arguments}
+
+
+def gist(call: Call) -> str:
+    values = (each if isinstance(each, str) else json.dumps(each) for each in arguments(call).values())
+    return shorten(" · ".join(shorten(value, 160) for value in values), 160)
+
+
+def headline(message: str) -> str:
+    """The start of a message, with quotes in place of the tags that mark a trigger's payload as data."""
+    text = _DATA_TAG.sub(lambda tag: "”" if "/" in tag[0] else "“", message.partition("Text inside data-")[0])
+    return text.strip()
+
+
+def compact(number: float) -> str:
+    for size, letter in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= 0.9995 * size:
+            return f"{number / size:.3g}{letter}"
+    return f"{number:.0f}"
+
+
+def when(at: float, relative: bool = True) -> Markup:
+    """The script keeps a relative time fresh, and gives the exact one in the reader's zone."""
+    try:
+        moment = datetime.fromtimestamp(at, UTC)
+    except (OverflowError, OSError, ValueError):
+        return Markup("")
+    whole = moment.strftime("%Y-%m-%d %H:%M UTC")
+    return Markup('<time datetime="{}" title="{}"{}>{}</time>').format(
+        moment.isoformat(timespec="seconds"),
+        whole,
+        Markup(" data-relative") if relative else "",
+        _ago(time.time() - at) if relative else whole,
+    )
+
+
+def _ago(seconds: float) -> str:
+    for length, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if abs(seconds) >= length:
+            amount = f"{abs(seconds) // length:.0f}{unit}"
+            return f"{amount} ago" if seconds > 0 else f"in {amount}"
+    return "just now" if seconds > -1 else "in under a minute"
+
+
+def _finalize(value: object) -> object:
+    """Whatever would reorder or hide text is spelt out, wherever it is written."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return words.safe_lines(value)
+    return round(value, 3) if isinstance(value, float) else "" if value is None else value
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("treadle.server.console"),
+        autoescape=True,
+        finalize=_finalize,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    own = exact, has_hidden, diff, argument, arguments, gist, headline, compact, when, standing, shorten
+    shared = words.money, words.span_of, words.content
+    environment.filters.update({each.__name__: each for each in (*own, *shared)}, counted=words.count)
+    environment.globals["STOPS"] = words.STOPS
+    return environment

@@ -1,0 +1,61 @@
+"""How a run stands, and why, in plain words."""
+
+from typing import NamedTuple
+
+from treadle.core import words
+from treadle.core.outcomes import Done, Waiting
+from treadle.core.summary import Summary
+
+NAMES = ("running", "waiting", "done", "failed", "incomplete", "limit", "refused", "cancelled")
+
+_REASONS = {
+    ("failed", "model_error"): "The model could not be used",
+    ("failed", "auth"): "The provider did not accept the key",
+    ("failed", "tool_source"): "A source of tools could not start",
+    ("incomplete", "truncated"): "The reply was cut off",
+    ("incomplete", "context_full"): "The context window is full",
+    ("incomplete", "empty"): "The model kept replying with nothing",
+    ("incomplete", "stuck"): "The model was going in circles",
+    ("incomplete", "check_failed"): "The answer did not pass its check",
+    ("incomplete", "gave_up"): "The model gave up",
+    ("limit", "turns"): "It ran out of turns",
+    ("limit", "tokens"): "It ran out of tokens",
+    ("limit", "cost"): "It reached its cost limit",
+    ("limit", "time"): "It ran out of time",
+    ("refused", "model"): "The model refused",
+    ("refused", "admission"): "It was not allowed to start",
+    ("refused", "review"): "The answer did not pass review",
+}
+_OUTCOMES = {
+    "failed": "The run failed",
+    "incomplete": "The model stopped without an answer",
+    "limit": "It reached a limit",
+    "refused": "The run was refused",
+    "cancelled": "The run was cancelled",
+}
+
+
+class Standing(NamedTuple):
+    name: str
+    headline: str
+    detail: str
+
+
+def standing(summary: Summary, driven: bool = True) -> Standing:
+    match summary.outcome:
+        case None if driven:
+            return Standing("running", "Working", "")
+        case None:
+            detail = "It goes on when a service has room for it, or with `treadle resume`."
+            return Standing("running", "Nothing is driving this run now", detail)
+        case Done():
+            return Standing("done", "Finished with an answer", "")
+        case Waiting(requests=requests):
+            detail = f"It goes on when {words.count(len(requests), 'request')} " if requests else ""
+            detail += detail and ("is decided." if len(requests) == 1 else "are decided.")
+            return Standing("waiting", "Waiting for a person", detail)
+        case outcome:
+            headline = _REASONS.get((outcome.name, outcome.reason or ""), _OUTCOMES[outcome.name])
+            return Standing(
+                outcome.name, headline, "" if outcome.detail == f"{headline}." else outcome.detail
+            )

@@ -1,0 +1,200 @@
+// Every page works without this. It keeps pages fresh, streams replies, and adds shortcuts.
+// Text from a model only ever goes into textContent.
+"use strict";
+
+const root = document.documentElement;
+const POLL = 2000;
+const all = (selector) => [...document.querySelectorAll(selector)];
+const one = (selector) => document.querySelector(selector);
+
+root.classList.add("js");
+try {
+  if (localStorage.treadleTheme) root.dataset.theme = localStorage.treadleTheme;
+} catch {} // storage may be switched off
+
+function switchTheme() {
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  root.dataset.theme = (root.dataset.theme || system) === "dark" ? "light" : "dark";
+  localStorage.treadleTheme = root.dataset.theme === system ? "" : root.dataset.theme;
+}
+
+// Times
+
+function ago(seconds) {
+  for (const [length, unit] of [[86400, "d"], [3600, "h"], [60, "m"]]) {
+    const amount = Math.floor(Math.abs(seconds) / length);
+    if (amount) return seconds > 0 ? `${amount}${unit} ago` : `in ${amount}${unit}`;
+  }
+  return seconds > -5 ? "just now" : "in under a minute";
+}
+
+const local = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+
+function tellTimes(within = document) {
+  for (const time of within.querySelectorAll("time")) {
+    const at = new Date(time.dateTime);
+    time.title = local.format(at);
+    const text = "relative" in time.dataset ? ago((Date.now() - at) / 1000) : time.title;
+    if (time.textContent !== text) time.textContent = text;
+  }
+}
+
+// Staying fresh
+
+// Make `old` like `next` in place, so that focus, typing and what was unfolded all stay.
+function morph(old, next) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.nodeValue !== next.nodeValue) old.nodeValue = next.nodeValue;
+    return;
+  }
+  if (old.matches("[data-stream], :popover-open") || old.isEqualNode(next)) return;
+  for (const { name } of [...old.attributes]) {
+    if (name !== "open" && !next.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of next.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  const key = (node) => `${node.nodeName} ${node.id || ""}`;
+  const spare = new Map();
+  for (const child of old.childNodes) spare.set(key(child), [...(spare.get(key(child)) || []), child]);
+  const children = [...next.childNodes].map((child) => {
+    const kept = spare.get(key(child))?.shift();
+    if (kept) morph(kept, child);
+    return kept || child;
+  });
+  for (const gone of [...spare.values()].flat()) gone.remove();
+  // Text is what moves, because moving an element would take its focus away.
+  let cursor = old.firstElementChild;
+  for (const child of children) {
+    if (child === cursor) cursor = cursor.nextElementSibling;
+    else old.insertBefore(child, cursor);
+  }
+}
+
+function show(page) {
+  const cards = all(".request").map((card) => [card, card.offsetTop]);
+  const following = one("#drafts") && scrollY > 0 && innerHeight + scrollY > root.scrollHeight - 80;
+  tellTimes(page);
+  for (const id of ["side", "main"]) morph(one(`#${id}`), page.getElementById(id));
+  document.title = page.title;
+  document.body.dataset.version = page.body.dataset.version;
+  if (following) scrollTo(0, root.scrollHeight);
+  // A request that has just slid under the pointer must not get the tap that was meant for another.
+  for (const [card, top] of cards) {
+    if (card.offsetTop === top) continue;
+    card.classList.add("moved");
+    setTimeout(() => card.classList.remove("moved"), 700);
+  }
+}
+
+let timer, fetching = false, again = false;
+
+async function refresh() {
+  clearTimeout(timer);
+  if (fetching) return void (again = true);
+  listen();
+  if (document.hidden) return;
+  [fetching, again] = [true, false];
+  const replied = all(".draft.replied"), began = performance.now();
+  try {
+    const response = await fetch(location.href, { headers: { "if-none-match": document.body.dataset.version } });
+    if (response.status === 401) return location.reload();
+    if (response.ok) show(new DOMParser().parseFromString(await response.text(), "text/html"));
+    one("#lost").hidden = response.status < 500;
+    for (const draft of replied) draft.remove();
+  } catch {
+    one("#lost").hidden = false;
+  }
+  listen();
+  // Rest for longer than the page took, so that watching a busy run does not slow it.
+  await new Promise((resolve) => setTimeout(resolve, Math.max(200, 2 * (performance.now() - began))));
+  fetching = false;
+  timer = setTimeout(refresh, again ? 0 : POLL);
+}
+
+// The reply as it arrives
+
+let stream = null;
+
+// A browser has few connections to a host, so a hidden tab gives its own up.
+function listen() {
+  const drafts = document.hidden ? null : one("#drafts");
+  if (drafts && !stream) {
+    stream = new EventSource(drafts.dataset.stream);
+    stream.onmessage = ({ data }) => hear(...JSON.parse(data));
+  } else if (!drafts && stream) {
+    stream.close();
+    stream = null;
+    one("#drafts")?.replaceChildren();
+  }
+}
+
+function add(parent, className) {
+  return parent.appendChild(Object.assign(document.createElement("p"), { className }));
+}
+
+function hear(kind, text) {
+  const drafts = one("#drafts");
+  if (!drafts) return;
+  let draft = one(".draft:not(.replied)");
+  if (kind !== "changed") one(".drafts .status")?.remove();
+  if (kind === "replied") draft?.classList.add("replied");
+  if (kind === "replied" || kind === "changed") return refresh();
+  if (kind === "asking" || kind === "retrying") draft?.remove();
+  if (kind === "retrying" || kind === "progress") add(drafts, "status quiet").textContent = text;
+  if (kind === "text" || kind === "thought") {
+    const span = Object.assign(document.createElement("span"), { className: kind, textContent: text });
+    (draft || add(drafts, "draft")).append(span);
+  }
+}
+
+// The keyboard. No shortcut decides anything: that takes a button.
+
+function step(by) {
+  const items = all("[data-item]");
+  const at = items.findLastIndex((item) => item.contains(document.activeElement));
+  items[Math.max(0, Math.min(items.length - 1, at + by))]?.focus();
+}
+
+let previous = "";
+
+addEventListener("keydown", (event) => {
+  const { key, target } = event, before = previous;
+  const modified = event.ctrlKey || event.metaKey;
+  previous = "";
+  if (key === "Enter" && modified && target.matches("textarea:not([data-no-shortcut])")) {
+    return target.form?.querySelector(".primary")?.click();
+  }
+  if (modified || event.altKey || target.matches("input, textarea, select")) return;
+  previous = key;
+  if (before === "g") all("[data-go]").find((link) => link.dataset.go === key)?.click();
+  else if (key === "j" || key === "k") step(key === "j" ? 1 : -1);
+  else if (key === "?") one("#keys").togglePopover();
+  else if (key === "/") one("#search") ? one("#search").focus() : (location = `${one("[data-go=r]").href}#search`);
+  else return;
+  event.preventDefault();
+});
+
+addEventListener("click", ({ target }) => target.closest("[data-theme-switch]") && switchTheme());
+
+// A second tap on a decision would only be told that it was already decided.
+addEventListener("submit", (event) => {
+  const form = event.target;
+  if (form.method === "post" && event.timeStamp - form.sentAt < 2000) event.preventDefault();
+  else form.sentAt = event.timeStamp;
+});
+
+addEventListener("DOMContentLoaded", () => {
+  const address = new URL(location);
+  if (address.searchParams.has("did")) {
+    address.searchParams.delete("did");
+    history.replaceState(null, "", address);
+  }
+  if (!address.hash) one(`.turn[id$="-${Number(address.searchParams.get("turn"))}"]`)?.scrollIntoView();
+  tellTimes();
+  setInterval(tellTimes, 20000);
+  if (!document.body.dataset.version) return;
+  listen();
+  timer = setTimeout(refresh, 500);
+  document.addEventListener("visibilitychange", refresh);
+});

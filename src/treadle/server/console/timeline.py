@@ -1,0 +1,147 @@
+"""Where the time went: a lane for each run of a tree, on one clock."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from treadle.core import events as e
+from treadle.core.outcomes import Waiting
+
+Kind = Literal["model", "tool", "agents", "waiting"]
+
+LONGEST_PAUSE = 0.2  # as drawn, against all the work; an hour's wait would leave no room for a minute's work
+MOST_BARS = 160  # in a lane; more are merged
+
+
+class Span(NamedTuple):
+    kind: Kind
+    start: float
+    end: float
+    label: str
+
+
+class Bar(NamedTuple):
+    """`x` and `width` are percentages."""
+
+    kind: Kind
+    x: float
+    width: float
+    label: str
+    seconds: float
+
+
+class Timeline(NamedTuple):
+    lanes: dict[str, list[Bar]]
+    totals: dict[Kind, float]  # seconds; work is summed over the tree, and waiting is the top run's
+    seconds: float
+    shortened: bool
+
+
+def timeline(journals: Mapping[str, Sequence[e.Event]], now: float) -> Timeline:
+    starts = [journal[0] for journal in journals.values() if isinstance(journal[0], e.Started)]
+    delegating = {(start.ancestors[-1], start.call) for start in starts if start.ancestors}
+    spans = {run: list(_spans(run, journal, delegating, now)) for run, journal in journals.items()}
+    every = [span for lane in spans.values() for span in lane]
+    if not every:
+        return Timeline({}, {}, 0.0, False)
+    totals: dict[Kind, float] = {
+        "model": _seconds(every, "model"),
+        "tool": _seconds(every, "tool"),
+        "waiting": _seconds(next(iter(spans.values())), "waiting"),
+    }
+    first, last = min(span.start for span in every), max(span.end for span in every)
+    place, shortened = _scale([span for span in every if span.kind in ("model", "tool")], first, last)
+    lanes = {run: _bars(lane, place) for run, lane in spans.items()}
+    return Timeline(lanes, totals, last - first, shortened)
+
+
+def _seconds(spans: Sequence[Span], kind: Kind) -> float:
+    return sum(span.end - span.start for span in spans if span.kind == kind)
+
+
+def _spans(
+    run: str, journal: Sequence[e.Event], delegating: Container[tuple[str, str | None]], now: float
+) -> Iterator[Span]:
+    """What the run was doing between each event and the next."""
+    tools: dict[str, str] = {}
+    running: dict[str, str] = {}
+    turn, since = 1, journal[0].at
+    stopped: e.Stopped | None = None
+    for event in [*journal[1:], None]:
+        until = now if event is None else event.at
+        if until > since:
+            if stopped is not None and not isinstance(stopped.outcome, Waiting):
+                pass
+            elif stopped is not None or isinstance(event, e.Decided):
+                yield Span("waiting", since, until, "Waiting for a person")
+            elif running and not isinstance(event, e.Resumed):
+                own = [tool for call, tool in running.items() if (run, call) not in delegating]
+                yield Span("tool" if own else "agents", since, until, ", ".join(own[:5]) or "Sub-agents")
+            elif isinstance(event, e.Replied | e.ModelFailed | e.Compacted | e.SummedUp):
+                yield Span("model", since, until, f"Turn {turn}")
+            elif isinstance(event, e.Checked):
+                yield Span("tool", since, until, "Checking the answer")
+            since = until
+        match event:
+            case e.Replied(reply):
+                turn, tools = turn + 1, {call.id: call.tool for call in reply.calls}
+            case e.CallStarted(call):
+                running[call] = tools.get(call, "")
+            case e.CallFinished(call) | e.CallParked(call):
+                running.pop(call, None)
+            case e.Stopped() | e.Resumed():
+                stopped, running = event if isinstance(event, e.Stopped) else None, {}
+
+
+def _scale(work: list[Span], first: float, last: float) -> tuple[Callable[[float], float], bool]:
+    """From a time to a percentage, and whether that shortens any pause in which nothing worked."""
+    pauses, reached = [], first
+    for span in sorted(work, key=lambda span: span.start):
+        if span.start > reached:
+            pauses.append((reached, span.start))
+        reached = max(reached, span.end)
+    pauses.append((reached, last))
+    longest = (
+        LONGEST_PAUSE * (last - first - sum(end - start for start, end in pauses)) if work else last - first
+    )
+    times, places = [first], [0.0]
+    for start, end in pauses:
+        if end - start > longest:
+            places += [places[-1] + start - times[-1], places[-1] + start - times[-1] + longest]
+            times += [start, end]
+    places.append(places[-1] + last - times[-1])
+    times.append(last)
+
+    def place(at: float) -> float:
+        n = min(bisect_right(times, at), len(times) - 1)
+        share = (at - times[n - 1]) / (times[n] - times[n - 1] or 1)
+        return 100 * (places[n - 1] + share * (places[n] - places[n - 1])) / (places[-1] or 1)
+
+    return place, len(times) > 2
+
+
+def _bars(spans: list[Span], place: Callable[[float], float]) -> list[Bar]:
+    """Spans that are too thin to draw are gathered, and share their stretch of the lane by kind."""
+    thinnest = 200 / MOST_BARS if len(spans) > MOST_BARS else 0.0
+    bars: list[Bar] = []
+    group: list[Bar] = []
+    for span in spans:
+        x = place(span.start)
+        bar = Bar(span.kind, x, place(span.end) - x, span.label, span.end - span.start)
+        if group and bar.x + bar.width - group[0].x > thinnest and bar[::3] != group[-1][::3]:
+            bars += _gathered(group)
+            group = []
+        group.append(bar)
+    return bars + list(_gathered(group))
+
+
+def _gathered(group: list[Bar]) -> Iterator[Bar]:
+    by_kind: defaultdict[Kind, list[Bar]] = defaultdict(list)
+    for bar in group:
+        by_kind[bar.kind].append(bar)
+    x = group[0].x if group else 0.0
+    for kind, bars in by_kind.items():
+        width, ends = sum(bar.width for bar in bars), dict.fromkeys([bars[0].label, bars[-1].label])
+        yield Bar(kind, x, width, " … ".join(ends), sum(bar.seconds for bar in bars))
+        x += width
