@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from support.needs import need
 from support.wire import Wire, call, calls
 
@@ -174,3 +175,58 @@ async def test_skill_scripts_run_in_the_shells_sandbox(tmp_path):
     script = [call("run_skill_script", name="work", path="write.sh"), "Done."]
     await run(script, work, tools=[{"shell": {"sandbox": True}}], skills=[work], permissions={"allow": ["*"]})
     assert (work / "inside").exists() and not (tmp_path / "outside").exists()
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "keys",
+        "keys/",
+        "./keys/",
+        "/keys/*",
+        "keys/**/*.pem",
+        "**/keys/**",
+        "{root}/keys",
+        "~/work/keys",
+        "*.pem",
+    ],
+)
+async def test_a_folder_is_denied_or_hidden_however_its_pattern_is_spelt(pattern, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (root := tmp_path / "work").joinpath("keys").mkdir(parents=True)
+    (root / "keys/a.pem").write_text("word: swordfish")
+    (root / "keystone").write_text("word: open")
+    pattern = pattern.format(root=root)
+    script = [calls(call("read_file", path="keys/a.pem"), call("search_files", pattern="word")), "Done."]
+    for fields in (
+        {"tools": ["files"], "permissions": {"deny": [f"read_file({pattern})"]}},
+        {"tools": [{"files": {"hide": [pattern]}}]},
+    ):
+        _, seen = await run(script, root, **fields)
+        assert b"swordfish" not in seen[1].raw and b"word: open" in seen[1].raw
+
+
+async def test_denying_dot_files_leaves_the_others_readable(tmp_path):
+    for name in (".env", "notes"):
+        (tmp_path / name).write_text("text")
+    script = [calls(call("read_file", path="./.env"), call("read_file", path="./notes")), "Done."]
+    _, seen = await run(script, tmp_path, tools=["files"], permissions={"deny": ["read_file(.*)"]})
+    assert [result == "text" for result in seen[1].results] == [False, True]
+
+
+@pytest.mark.parametrize("pattern", ["git push", "git push:*", "git push *"])
+async def test_a_denied_command_is_denied_with_options_and_arguments(pattern, tmp_path):
+    commands = ["git push", "git push a b", "git -C . --no-pager push a", "git -C . log --grep push"]
+    script = [calls(*(call("shell", command=command) for command in commands)), "Done."]
+    rules = {"allow": ["shell(git *)"], "deny": [f"shell({pattern})"]}
+    _, seen = await run(script, tmp_path, tools=["shell"], permissions=rules)
+    assert [f"shell({pattern})" in result for result in seen[1].results] == [True, True, True, False]
+
+
+async def test_a_secret_that_is_passed_to_the_shell_is_scrubbed(tmp_path, monkeypatch):
+    passed = {"DB_PASS": "hunter2hunter2", "DB_URL": "postgres://me:pa55word99@db/x", "REGION": "eu-central"}
+    for name, value in passed.items():
+        monkeypatch.setenv(name, value)
+    script = [call("shell", command="echo $DB_PASS $DB_URL $REGION"), "Done."]
+    _, seen = await run(script, tmp_path, tools=[{"shell": {"env": [*passed]}}], permissions={"allow": ["*"]})
+    assert seen[1].results == ["[secret] postgres://me:[secret]@db/x eu-central\n"]

@@ -112,12 +112,14 @@ def _conditions(pattern: str, spec: ToolSpec) -> Conditions:
 def _touches(conditions: Conditions, arguments: Arguments, spec: ToolSpec, subjects: Subjects | None) -> bool:
     """For `deny` and `ask`, one value is enough, in any case of letters."""
     for key, pattern in conditions.items():
+        patterns = [pattern]
         if subjects is not None and key in (None, _main(spec)):
             texts = [*subjects.parts, *subjects.aliases]
+            patterns += subjects.readings(pattern) if subjects.readings else ()
         else:
             keys = [key] if key else [*arguments, *spec.parameters.get("properties", {})]
             texts = [text for each in keys for text in _texts(_value(each, arguments, spec))]
-        if not any(matches(pattern.lower(), text.lower()) for text in texts):
+        if not any(matches(each.lower(), text.lower()) for each in patterns for text in texts):
             return False
     return True
 

@@ -24,7 +24,7 @@ _SECRET_NAME = re.compile(
     r"|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|APIKEY|(TOKEN|(^|_)(KEY|PASS|PAT))S?($|_)|^OTEL_.*HEADERS$",
     re.IGNORECASE,
 )
-_PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
+URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 
 
 async def run_command(
@@ -85,13 +85,15 @@ def shell_argv(command: str) -> list[str]:
     return ["/bin/sh", "-c", command] if os.name == "posix" else ["cmd", "/c", command]
 
 
+def secrets_of(name: str, value: str) -> list[str]:
+    """What is secret in one variable: all of it, the passwords of its URLs, or nothing."""
+    if name.startswith("GIT_CONFIG_KEY_"):  # names of settings, and git fails without them
+        return []
+    return [value] if _SECRET_NAME.search(name) else URL_PASSWORD.findall(value)
+
+
 def _environment() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith("GIT_CONFIG_KEY_")  # names of settings, and git fails without them
-        or not (_SECRET_NAME.search(name) or _PASSWORD_IN_URL.search(value))
-    }
+    return {name: value for name, value in os.environ.items() if not secrets_of(name, value)}
 
 
 @contextmanager

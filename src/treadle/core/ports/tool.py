@@ -33,6 +33,8 @@ class Subjects(Struct, frozen=True):
     parts: tuple[str, ...]  # `allow` must cover every one; `deny` and `ask` need only one
     aliases: tuple[str, ...] = ()  # other spellings, which only `deny` and `ask` look at
     unclear: bool = False  # the call could not be fully read, so no pattern can vouch for it
+    # What else a `deny` or `ask` pattern means here, as `secrets` means `secrets/*` among paths.
+    readings: Callable[[str], Sequence[str]] | None = None
 
 
 class Context(Protocol):

@@ -1,6 +1,7 @@
 """A folder that tools may see into and never out of."""
 
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -31,9 +32,10 @@ class Folder:
         self._prefix = os.path.join(self.root, "")
         # Case is folded because a file system may ignore it.
         self._hidden = [os.path.join(os.path.realpath(path), "").casefold() for path in hidden]
+        self._prefixes = (self._prefix, os.path.join(os.path.abspath(root), ""))
         self._hide = [
-            Glob(f"{pattern.rstrip('/')}/**" if "/" in pattern.rstrip("/") else f"**/{pattern}/**", fold=True)
-            for pattern in hide
+            Glob(f"{self._from_root(glob)}/**" if "/" in glob.rstrip("/") else f"**/{glob}/**", fold=True)
+            for glob in hide
         ]
 
     def resolve(self, path: str) -> Path:
@@ -62,7 +64,18 @@ class Folder:
 
     def spellings(self, name: str, *others: str) -> Subjects:
         """For a relative name that is already resolved."""
-        return Subjects((name,), (f"./{name}", self._prefix + name, *others))
+        return Subjects((name,), (self._prefix + name, *others), readings=self._readings)
+
+    def _readings(self, pattern: str) -> list[str]:
+        """As in .gitignore, a folder stands for all that is in it, and `**/` may be no folder at all."""
+        plain = self._from_root(pattern)
+        return [each + below for each in (plain, plain.replace("**/", "")) for below in ("", "/*")]
+
+    def _from_root(self, pattern: str) -> str:
+        """`~/work/a`, `/home/me/work/a`, `/a` and `./a/` are all `a`."""
+        full = os.path.expanduser(pattern)
+        prefix = next((prefix for prefix in self._prefixes if full.startswith(prefix)), "")
+        return posixpath.normpath(full.removeprefix(prefix)).lstrip("/")
 
     def hides(self, path: str) -> bool:
         folded = (path + os.sep).casefold()

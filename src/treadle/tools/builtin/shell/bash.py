@@ -42,7 +42,12 @@ def subjects_of(command: str) -> Subjects:
     _read(command, found, 0)
     parts = dict.fromkeys(found.parts or [command.strip()])
     aliases = dict.fromkeys(alias for alias in [*found.aliases, command.strip()] if alias not in parts)
-    return Subjects(tuple(parts), tuple(aliases), found.unclear)
+    return Subjects(tuple(parts), tuple(aliases), found.unclear, _readings)
+
+
+def _readings(pattern: str) -> list[str]:
+    """`git push` covers the command with any arguments, and so does Claude's `git push:*`."""
+    return [f"{pattern.removesuffix(':*')} *"]
 
 
 def _read(script: str, found: _Found, depth: int) -> None:

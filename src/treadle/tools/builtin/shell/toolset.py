@@ -13,7 +13,7 @@ from msgspec import Meta
 from treadle.core.errors import ConfigError
 from treadle.core.ports.tool import Arguments, Output, Site, Subjects, Toolbox
 from treadle.tools.box import Box, built_in, listed
-from treadle.tools.process import TIMED_OUT, run_command, shell_argv
+from treadle.tools.process import TIMED_OUT, run_command, secrets_of, shell_argv
 
 Seconds = Annotated[float, Meta(ge=0.1, le=86_400)]
 
@@ -27,6 +27,15 @@ class Shell:
 
     sandbox: bool = False
     env: Sequence[str] | str = ()
+
+    @property
+    def secrets(self) -> list[str]:
+        """A command can print what it was given. A path, as to a file of credentials, is no secret."""
+        found = (secret for name, value in self._passed().items() for secret in secrets_of(name, value))
+        return [secret for secret in found if not (os.path.isabs(secret) and os.path.exists(secret))]
+
+    def _passed(self) -> dict[str, str]:
+        return {name: os.environ[name] for name in listed(self.env) if name in os.environ}
 
     @asynccontextmanager
     async def open(self, site: Site) -> AsyncIterator[Toolbox]:
@@ -59,9 +68,8 @@ class Shell:
         self, argv: Sequence[str], site: Site, timeout: float, readable: Sequence[Path] = ()
     ) -> Output:
         """`readable` folders stay visible in the sandbox even if they are under /tmp."""
-        env = {name: os.environ[name] for name in listed(self.env) if name in os.environ}
         prefix = _bubblewrap(site, readable) if self.sandbox else []
-        code, output = await run_command([*prefix, *argv], site.workspace, timeout, env=env)
+        code, output = await run_command([*prefix, *argv], site.workspace, timeout, env=self._passed())
         if code == 0:
             return Output.of(output or "(no output)")
         hint = " If it needs longer, raise `timeout`." if code == TIMED_OUT else ""

@@ -5,8 +5,9 @@ Their options are not parsed. Any later word may be where the inner command star
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 _WRAPPERS = re.compile(
@@ -18,6 +19,7 @@ _EVALUATORS = re.compile("eval|trap|alias|watch|parallel")  # their arguments ar
 _SCRIPT_OPTION = re.compile(r"-[A-Za-z]*[cS]|--command|--split-string")
 _FIND_ACTIONS = {"-exec", "-execdir", "-ok", "-okdir"}
 _MAX_STARTS = 32
+_MAX_OPTIONS = 12
 
 
 class Word(NamedTuple):
@@ -43,6 +45,7 @@ def unwrapped(words: Sequence[Word]) -> Inner:
         name, rest = _program(words[start]), words[start + 1 :]
         arguments = [word.text for word in rest]
         inner.commands += [" ".join([spelling, *arguments]) for spelling in (name, words[start].text)]
+        inner.commands += [" ".join([name, *arguments[n:]]) for n in _subcommands(arguments)]
         scripts = _scripts(name, rest)
         inner.scripts += [script.text for script in scripts]
         inner.unclear |= not all(script.fixed for script in scripts) or _reads_a_script(name, rest)
@@ -60,6 +63,16 @@ def _starts(words: Sequence[Word]) -> list[int]:
     elif name == "find":
         first = next((n + 1 for n, word in enumerate(words) if word.text in _FIND_ACTIONS), first)
     return [0, *(n for n in range(first, len(words)) if not re.match(r"-|\w+=", words[n].text))]
+
+
+def _subcommands(arguments: Sequence[str]) -> Iterator[int]:
+    """Where `push` may be in `git -C app --no-pager push`. Any option may or may not take a value."""
+    for n, (before, word) in enumerate(pairwise(["", *arguments[:_MAX_OPTIONS]])):
+        if word[:1] != "-":
+            if n:
+                yield n
+            if before[:1] != "-":
+                return
 
 
 def _hides_its_program(words: Sequence[Word]) -> bool:
