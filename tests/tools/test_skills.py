@@ -40,7 +40,9 @@ async def test_only_the_name_and_description_are_shown_until_a_skill_is_loaded(t
             await box("load_skill", name="gret")
 
 
-@pytest.mark.parametrize("description", ["Use when: asked", "[beta] Greets", "`greet` people", "no"])
+@pytest.mark.parametrize(
+    "description", ["Use when: asked", "[beta] Greets", "`greet` people", "no", '"Hi" and more', "Fixes #12"]
+)
 async def test_a_description_that_is_not_quite_yaml_is_read_as_written(tmp_path, description):
     write(tmp_path / "greet", SKILL.replace("Says héllo.", description), "skill.md")
     async with opened(Skills(tmp_path / "greet"), tmp_path) as box:
@@ -95,3 +97,18 @@ async def test_bundled_files_are_read_freely_and_scripts_are_gated(tmp_path, san
         for tool in ("read_skill_file", "run_skill_script"):
             with pytest.raises(ToolError, match="outside the skill's folder"):
                 await box(tool, name="greet", path="../../secret")
+
+
+async def test_a_skill_under_another_file_name_is_pointed_out(tmp_path):
+    write(tmp_path / "greet")
+    write(tmp_path, name="loose.md")
+    write(tmp_path, "About these skills.", "README.md")
+    async with opened(Skills([tmp_path]), tmp_path) as box:
+        (warning,) = box.warnings
+        assert "loose.md was not read as a skill" in warning
+
+
+async def test_a_body_can_name_its_own_folder(tmp_path):
+    write(tmp_path / "greet", SKILL.replace("Bow first.", "See ${CLAUDE_SKILL_DIR}/a"))
+    async with opened(Skills([tmp_path]), tmp_path) as box:
+        assert await box("load_skill", name="greet") == f"See {tmp_path / 'greet'}/a"

@@ -1,9 +1,11 @@
 """Find and read `SKILL.md` files. The format is at https://agentskills.io/specification."""
 
+import codecs
 import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -17,7 +19,9 @@ _MAX_FRONT = 20_000  # characters
 _MAX_DESCRIPTION = 1024
 _MAX_DEPTH = 4
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
-_BARE_VALUE = re.compile(r"""^([\w-]+):[ \t]++([^\s"'|>].*(?:\n[ \t]+\S.*)*)""", re.MULTILINE)
+_BARE_VALUE = re.compile(r"""^([\w-]+):[ \t]++([^\s|>].*(?:\n[ \t]+\S.*)*)""", re.MULTILINE)
+_QUOTED = re.compile(r"""(["']).*\1""", re.DOTALL)
+_NUMBER_SIGN = re.compile(r"""^description:[ \t]+[^\s"'|>].* #\S""", re.MULTILINE | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -60,11 +64,21 @@ def _files(folder: Path, seen: set[str], warn: Callable[[str], None], depth: int
     for entry in entries if not found and depth < _MAX_DEPTH else ():
         if entry.is_symlink() and not entry.exists():
             warn(f"{entry} is a link to nothing, so no skill was read from it.")
+        elif _looks_like_a_skill(entry):
+            warn(f"{entry} was not read as a skill. Name it SKILL.md, in a folder of its own.")
         elif entry.is_dir() and entry.name not in (".git", "node_modules", "__pycache__", ".venv"):
             found += _files(entry, seen, warn, depth + 1)
     if not found and depth < 2 and (depth == 0 or not folder.name.startswith(".")):
         warn(f"{folder} holds no SKILL.md, so no skill was read from it.")
     yield from found
+
+
+def _looks_like_a_skill(file: Path) -> bool:
+    if ".md" in file.name.lower() and file.is_file():
+        with suppress(OSError), file.open("rb") as opened:
+            head = opened.read(2000).removeprefix(codecs.BOM_UTF8)
+            return head.startswith(b"---") and b"\nname:" in head and b"\ndescription:" in head
+    return False
 
 
 def _read(file: Path, warn: Callable[[str], None]) -> Skill:
@@ -99,12 +113,10 @@ def _front_matter(text: str, file: Path, lines_before: int) -> dict[str, Any]:
     if len(text) > _MAX_FRONT:
         raise ConfigError(f"{file}: its front matter is longer than {_MAX_FRONT:,} characters.")
     text = text.replace("\t", "  ").replace("\xa0", " ")
-    # Other clients take `description: Use when: ...`, which is not YAML.
-    quoted = _BARE_VALUE.sub(
-        lambda pair: f"{pair[1]}: {json.dumps(pair[2].strip(), ensure_ascii=False)}", text
-    )
+    # Other clients take `description: Use when: ...`, which is not YAML. And `#12` is no comment.
+    quoted = _BARE_VALUE.sub(_quote, text)
     faults = []
-    for attempt in (text, quoted):
+    for attempt in (quoted, text) if _NUMBER_SIGN.search(text) else (text, quoted):
         try:
             front = YAML(typ="base", pure=True).load(attempt)  # every scalar stays text
         except (YAMLError, RecursionError, TypeError) as error:
@@ -116,3 +128,8 @@ def _front_matter(text: str, file: Path, lines_before: int) -> dict[str, Any]:
     line = lines_before + 1 + getattr(getattr(faults[0], "problem_mark", None), "line", 0)
     problem = getattr(faults[0], "problem", None) or shorten(str(faults[0]), 200)
     raise ConfigError(f"{file}:{line}: the front matter is not valid YAML: {problem}.")
+
+
+def _quote(pair: re.Match[str]) -> str:
+    value = pair[2].strip()
+    return pair[0] if _QUOTED.fullmatch(value) else f"{pair[1]}: {json.dumps(value, ensure_ascii=False)}"

@@ -64,10 +64,10 @@ class _Tools:
 
     def load_skill(self, name: str) -> str:
         """Get a skill's full instructions."""
-        text = self._skill(name).body or self._skill(name).description
+        skill, root = self._skill(name), self._folder(name).root
+        text = skill.body.replace("${CLAUDE_SKILL_DIR}", str(root)) or skill.description
         if files := self._bundled(name, _MAX_LISTED + 1):
             names = "\n".join(files[:_MAX_LISTED] + ["(and more)"] * (len(files) > _MAX_LISTED))
-            root = self._folder(name).root
             text += f"\n\nFiles of this skill, in {root}, for read_skill_file and run_skill_script:\n{names}"
         return text
 
