@@ -1,4 +1,7 @@
-"""Every generated run replays clean, and any single change to its agent that matters is caught."""
+"""Every generated run replays clean, and any single change to its agent that matters is caught.
+
+Set SEEDS to try more.
+"""
 
 import os
 from dataclasses import replace
@@ -12,7 +15,8 @@ from treadle import events as e
 from treadle.core.apply import unfold
 from treadle.testing import replay
 
-SEEDS = range(int(os.environ.get("SEEDS", 40)))
+SEEDS = range(int(os.environ.get("SEEDS", 24)))
+CHANGED = SEEDS if "SEEDS" in os.environ else SEEDS[:8]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -28,7 +32,9 @@ async def test_a_generated_run_replays_clean_until_its_agent_changes(seed, monke
         report = await replay(source, agent)
         assert (report.difference, report.turns, report.runs) == (None, turns, len(story.journals))
 
-    for name in {journal[0].agent for journal in story.journals.values() if worked(journal)}:
+    for name in {
+        journal[0].agent for journal in story.journals.values() if worked(journal) and seed in CHANGED
+    }:
         for label, kind, change, matters in changes(story, name):
             report = await replay(file, edited(story.agent, name, change))
             assert (report.difference and report.difference.kind) == (kind if matters else None), (

@@ -44,6 +44,8 @@ def objection(state: State, event: e.Event) -> str | None:
             if isinstance(outcome, (Done, Refused)) and state.setup.flow is None and state.batch:
                 return "calls are still open"
             return "calls are running" if any(s.phase == "running" for s in state.batch.values()) else None
+        case e.Forked() if any(slot.phase not in ("new", "finished") for slot in state.batch.values()):
+            return "a call that another run started would be repeated without its gate"
         case e.Started():
             return "the run has already started"
     return None

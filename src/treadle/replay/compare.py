@@ -20,7 +20,7 @@ def essence(event: e.Event) -> object:
     """The part of an event that today's agent has a say in."""
     match event:
         case e.Replied() | e.ModelFailed() | e.SummedUp():
-            return type(event)
+            return None
         case e.Gated(call, verdict):
             return call, verdict
         case e.Compacted(upto):
@@ -28,7 +28,7 @@ def essence(event: e.Event) -> object:
         case e.Checked(failure, _, review):
             return "done_when" if from_done_when(event) else failure, review
         case e.Requested(request):
-            return request.kind, request.call, request.reviewer
+            return request.kind, request.call, request.tool, request.arguments, request.reviewer
         case e.Stopped(outcome):
             return outcome.name, outcome.output if isinstance(outcome, Done) else outcome.reason
     return replace(event, at=0.0)
@@ -66,7 +66,8 @@ def describe(event: e.Event) -> str:
         case e.Noticed(_, text):
             return f"the model is told: {text}"
         case e.Requested(request):
-            return f"a person is asked ({request.kind})"
+            call = f": {request.tool} {pretty(request.arguments)}" if request.tool else ""
+            return f"a person is asked ({request.kind}){call}"
         case e.Delegated(call):
             return spelt(call)
         case e.Cleared(upto) | e.Compacted(upto):

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from treadle.core import events as e
 from treadle.core.apply import begin, fold
+from treadle.core.batch import MAY_HAVE_RUN
 from treadle.core.calls import derive_id
 from treadle.core.errors import ConfigError
-from treadle.core.messages import Content
+from treadle.core.messages import Content, Text
 from treadle.core.outcomes import Done, Outcome, Refused, Waiting
 from treadle.replay import export
 from treadle.replay.export import FilePath, Journals
@@ -67,6 +68,8 @@ async def branch(
     past = [replace(start, at=host.clock()), *(_moved(event, start.run, own=own) for event in past[1:])]
     journal = Journal.inherited(host, [host.scrub(event) for event in past], *said)
     journal.record(e.Resumed())
+    for slot in [slot for slot in journal.state.batch.values() if slot.phase == "lost"]:
+        journal.record(e.CallFinished(slot.call.id, (Text(MAY_HAVE_RUN),), "unknown"))
     journal.record(e.Forked(old.run, turn))
     if (watch := options.get("watch")) is not None:
 
@@ -96,13 +99,14 @@ def _cut(
 ) -> tuple[list[e.Event], list[e.Said]]:
     """The events before the turn, and the message to add to them. A flow's steps count as its turns."""
     turns = [at for at, event in enumerate(events) if isinstance(event, e.Replied | e.Delegated)]
-    run, most = begin(events[0]).run, len(turns) + 1
+    end = fold(events)
+    run, most = (
+        end.run,
+        len(turns) + (not (end.setup.flow and end.batch)),
+    )  # a step needs the last one's answer
     if not 1 <= turn <= most:
-        raise ConfigError(
-            f"Run {run} has no turn {turn}. "
-            f"Choose from 1, which starts again, to {most}, which goes on from its end."
-        )
-    past = list(events[: turns[turn - 1]] if turn < most else events)
+        raise ConfigError(f"Run {run} has no turn {turn} to take anew. Choose from 1 to {most}.")
+    past = list(events[: turns[turn - 1]] if turn <= len(turns) else events)
     if content is None:
         if isinstance(fold(past).outcome, Done | Refused):
             raise ConfigError(f"Run {run} ended before turn {turn}. Give a message, or an earlier turn.")

@@ -11,10 +11,11 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NoReturn, Protocol
 
+from msgspec.structs import replace
+
 from treadle.core import events as e
 from treadle.core.apply import apply, fold
 from treadle.core.decide import decide
-from treadle.core.outcomes import Failed, Refused
 from treadle.core.ports.store import Mail
 from treadle.core.state import State
 from treadle.core.steps import Join
@@ -26,6 +27,7 @@ from treadle.runtime.journal import Journal
 Ending = e.CallFinished | e.CallParked
 
 _MAIL = (e.Configured, e.Said, e.Decided, e.CancelRequested, e.Woken, e.Capped)
+_RULINGS = (e.Gated, e.CallFinished)
 _ASIDES = (e.Noted, e.Charged)
 _CONSULTED = (e.Replied, e.ModelFailed, e.Compacted, e.SummedUp, e.Checked)
 
@@ -55,6 +57,7 @@ class Tape(Journal):
         self.on_setup: Callable[[], None] = lambda: None
         roles, self._endings = _roles(events)
         self._next_own, self._past_background = _next(roles, _Role.OWN), _next(roles, _Role.OWN, _Role.MAIL)
+        self._handovers = {len(events), *(at for at, each in enumerate(events) if type(each) is e.Resumed)}
         self._awaited: dict[str, Ending | None] = {}  # calls that the driver started and has not ended
         self._setup: object = None
         self._held = True
@@ -88,9 +91,6 @@ class Tape(Journal):
             self._setup = state.setup
             self.on_setup()
         self._stop_if_over()
-        running = not self._awaited and any(slot.phase == "running" for slot in state.batch.values())
-        if running and isinstance(decide(state), Join):  # nothing would ever end that wait
-            self.diverge(compare.of_events(self.events[state.seq], "a call is still running", state))
 
     def _deliver(self, end: int) -> None:
         """All at once or not yet, so that the driver decides on what the recorded one saw."""
@@ -111,37 +111,42 @@ class Tape(Journal):
             if isinstance(recorded, e.CallFinished) and not self._agree(recorded, event):
                 self._referee.find(compare.of_events(recorded, event, self.state), self.state)
             return
-        self._play(self._past_background[self.state.seq])
-        if isinstance(event, e.Gated | e.CallFinished):
-            self._play(self._next_own[self.state.seq])
-            if self.state.cancelling:  # it cut the gating short
-                return
+        state, ruling = self.state, isinstance(event, _RULINGS)
+        if (due := (self._next_own if ruling else self._past_background)[state.seq]) > state.seq:
+            self._play(due)
+        if ruling and state.cancelling:  # it cut the gating short
+            return
         if not isinstance(event, e.Resumed):
             self._stop_if_over()
-        position = self.state.seq
+        position = state.seq
         if not self._agree(self.events[position], event):
-            self.diverge(compare.of_events(self.events[position], event, self.state))
+            self.diverge(compare.of_events(self.events[position], event, state))
         if isinstance(event, e.CallStarted):
             self._awaited[event.call] = self._endings.get(position)
-        self._play(position + 1)
+        apply(state, self.events[position])
 
     async def commit(self, *, sync: bool = False, release: bool = False, fetch: bool = False) -> None:
         self._held = not release
+        if self.state.batch and not self._awaited and isinstance(decide(self.state), Join):
+            self.diverge(
+                compare.of_events(self.events[self.state.seq], "a wait that nothing ends", self.state)
+            )
 
     def diverge(self, difference: Difference) -> NoReturn:
         self._referee.find(difference, self.state)
         raise Diverged
 
     def _agree(self, recorded: e.Event, today: e.Event) -> bool:
-        same = self._referee.same
-        return type(recorded) is type(today) and same(compare.essence(recorded), compare.essence(today))
+        if type(recorded) is not type(today):
+            return False
+        alike = replace(today, at=recorded.at) == recorded
+        return alike or self._referee.same(compare.essence(recorded), compare.essence(today))
 
     def _stop_if_over(self) -> None:
         """Where the recorded driver died, or was stopped from outside, this one leaves."""
         if self._referee.difference is not None:
             raise Diverged
-        upcoming = self._at(self.state.seq)
-        if upcoming is None or isinstance(upcoming, e.Resumed) or self.state.outcome is not None:
+        if self.state.seq in self._handovers or self.state.outcome is not None:
             raise Left(self.state.run)
 
     def _at(self, position: int) -> e.Event | None:
@@ -178,9 +183,8 @@ def _next(roles: Sequence[_Role], *wanted: _Role) -> list[int]:
 
 
 def _is_mail(event: e.Event) -> bool:
-    match event:
-        case e.Noticed(topic="shared") | e.ModelFailed(fault="time"):
-            return True
-        case e.Stopped(Failed(reason="tool_source") | Refused(reason="admission")):
-            return True
-    return isinstance(event, _MAIL)
+    if isinstance(event, e.Stopped):
+        return getattr(event.outcome, "reason", None) in ("tool_source", "admission")
+    if isinstance(event, e.ModelFailed):
+        return event.fault == "time"
+    return event.topic == "shared" if isinstance(event, e.Noticed) else isinstance(event, _MAIL)

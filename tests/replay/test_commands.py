@@ -1,0 +1,134 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from support.command import treadle
+from support.wire import call
+
+TOOLS = '''
+open("loads", "a").write("x")
+
+def pay(to: str) -> str:
+    """Pay someone."""
+    open("paid", "a").write(to)
+    return "Paid."
+'''
+AGENT = """---
+tools: [./tools.py]
+triggers: [{webhook: bills, secret: "${HOOK_SECRET}"}]
+---
+Pay the bills.
+"""
+
+
+@pytest.fixture
+def run(wire, monkeypatch):
+    """A run in the store, which is also in night.jsonl."""
+    Path("tools.py").write_text(TOOLS)
+    Path("agent.md").write_text(AGENT)
+    monkeypatch.setenv("HOOK_SECRET", "whsec_MTIzNDU2Nzg5MDEy")
+    wire.add(call("pay", to="Ann"), "Paid Ann.")
+    run = json.loads(treadle("run", "-a", "agent.md", "--json", "Go.").stdout)["run"]
+    assert json.loads(treadle("export", run[:6], "-o", "night.jsonl", "--json").stdout)["run"] == run
+    return run
+
+
+def test_replay_needs_no_key_and_exits_by_what_it_finds(run, wire, monkeypatch):
+    for name in (*wire.env, "HOOK_SECRET"):
+        monkeypatch.delenv(name)
+    commands = [("replay", run), ("replay", "night.jsonl", "-a", "agent.md")]
+    assert [treadle(*command).exit_code for command in commands] == [0, 0]
+    Path("agent.md").write_text(AGENT.replace("the bills", "\x1b[2Jnobody"))
+    for command in commands:
+        result = treadle(*command)
+        assert result.exit_code == 1
+        assert result.stdout.endswith("--- recorded\n+++ today\n- Pay the bills.\n+ Pay \\x1b[2Jnobody.\n")
+    report = json.loads(treadle("replay", run, "--json").stdout)
+    assert (report["matches"], report["run"], report["difference"]["kind"]) == (False, run, "instructions")
+    assert (Path("paid").read_text(), len(wire.seen)) == ("Ann", 2)
+
+
+def test_nothing_that_a_file_names_is_loaded(run, folder, wire):
+    Path("named.py").write_text('open("ran", "w")\ndef pay(to: str): ...')
+    origin = json.dumps({"options": {"tools": [str(folder / "named.py")]}})
+    file = Path("night.jsonl")
+    file.write_text(file.read_text().replace('"setup": {', f'"setup": {{"origin": {origin}, '))
+    result = treadle("replay", file)
+    assert (result.exit_code, "recorded setup" in result.stderr) == (0, True)
+    assert treadle("show", file).exit_code == 0
+    for command in [("replay", file, "--live-tools"), ("fork", file, "--turn", 1)]:
+        result = treadle(*command)
+        assert (result.exit_code, "-a AGENT.md" in result.stderr) == (2, True)
+    wire.add("Anew.")
+    assert treadle("fork", file, "--turn", 2, "-a", "agent.md").stdout == "Anew.\n"
+    assert not Path("ran").exists()
+
+
+def test_replaying_a_file_makes_no_store(run, tmp_path):
+    assert (
+        treadle("replay", "night.jsonl", "-a", "agent.md", "--store", tmp_path / "new" / "s.db").exit_code
+        == 0
+    )
+    assert not (tmp_path / "new").exists()
+
+
+def test_live_tools_say_that_effects_happen(run, tmp_path, folder):
+    os.chdir(tmp_path)
+    result = treadle("replay", run, "--live-tools")
+    assert (result.exit_code, "effects are real" in result.stderr) == (0, True)
+    assert (folder / "paid").read_text() == "AnnAnn"
+
+
+def test_a_live_model_can_be_named_for_a_file_alone(run, wire):
+    wire.add(call("pay", to="Eve"))
+    result = treadle("replay", "night.jsonl", "--live-model", "--model", "anthropic:test")
+    assert (result.exit_code, '+ pay {"to":"Eve"}' in result.stdout) == (1, True)
+    assert (wire.seen[-1].path, Path("paid").read_text()) == ("/v1/messages", "Ann")
+
+
+def test_a_folder_is_a_suite_with_one_exit_code(run):
+    def suite(*more):
+        return treadle("replay", "runs", "-a", "agent.md", *more)
+
+    Path("runs").mkdir()
+    assert suite().exit_code == 2
+    treadle("export", run, "-o", "runs/deep/a.jsonl")
+    assert suite().exit_code == 0
+    treadle("export", run, "-o", "runs/b.jsonl", "--redact", "bills")
+    result = suite()
+    assert result.exit_code == 1
+    rows = [line.split() for line in result.stdout.splitlines()[-4:-2]]
+    assert rows == [["b.jsonl", "diverges", "0", "instructions"], ["deep/a.jsonl", "matches", "2"]]
+    assert suite("--redact", "bills").exit_code == 0
+    Path("runs/c.jsonl").write_text("{}")
+    result = suite("--json")
+    assert (result.exit_code, [each["matches"] for each in json.loads(result.stdout)]) == (
+        2,
+        [False, False, True],
+    )
+
+
+def test_export_writes_to_standard_output_by_default(run):
+    assert treadle("export", run).stdout == Path("night.jsonl").read_text()
+
+
+def test_fork_takes_another_message_and_model_and_shows_only_its_own_work(run, wire):
+    wire.add("Anew.")
+    result = treadle("fork", run, "--turn", 2, "--model", "anthropic:test", "--json", "Be quick.")
+    forked = json.loads(result.stdout)
+    assert (forked["output"], wire.seen[-1].path, b"Be quick." in wire.seen[-1].raw) == (
+        "Anew.",
+        "/v1/messages",
+        True,
+    )
+    assert (f"Forked from run {run} at turn 2" in result.stderr, "pay" in result.stderr) == (True, False)
+    assert "Paid." in treadle("show", forked["run"]).stdout
+    assert treadle("replay", forked["run"]).exit_code == 0
+
+
+@pytest.mark.parametrize("command", [("export",), ("replay",), ("fork", "--turn", 1)])
+@pytest.mark.parametrize(("source", "message"), [("f00", "no run"), ("gone.jsonl", "Cannot read gone.jsonl")])
+def test_a_source_that_does_not_exist_is_a_usage_error(command, source, message):
+    result = treadle(*command, source)
+    assert (result.exit_code, message in result.stderr) == (2, True)
