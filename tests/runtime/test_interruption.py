@@ -2,11 +2,15 @@
 
 import asyncio
 import threading
+from contextlib import asynccontextmanager
 
 import pytest
 from support.wire import call, calls, say
 
 from treadle import Agent, Cancelled, RunBusy, Runs, tool
+from treadle.core.errors import ToolSourceError
+from treadle.core.messages import ToolSpec
+from treadle.core.ports.tool import Tool
 
 
 @pytest.fixture
@@ -103,3 +107,72 @@ async def test_cancelling_an_ended_run_leaves_it_as_it_is(model):
     model("Done.")
     outcome = await Agent().run("Go")
     assert (await Runs().cancel(outcome.run)).outcome == outcome
+
+
+async def test_a_toolsets_call_that_cancels_itself_has_failed(model):
+    async def leave(arguments, context):
+        raise asyncio.CancelledError
+
+    model(call("leave"), lambda seen: seen.results[-1])
+    agent = Agent(tools=[Tool(ToolSpec("leave", "Leave.", {"type": "object"}, trusted=True), leave)])
+    assert "failed" in (await asyncio.wait_for(agent.run("Go"), 10)).output
+
+
+async def test_a_lost_call_is_not_repeated_against_a_new_deny_rule(model, blocked):
+    model(call("transfer"), lambda seen: seen.results[-1])
+
+    @tool(idempotent=True)
+    def transfer() -> str:
+        return blocked.transfer()
+
+    task = await blocked.start(Agent(tools=[transfer]))
+    await Runs().cancel("r1")
+    await task
+    blocked.leave.set()
+    text = (await Agent(tools=[transfer], permissions={"deny": ["transfer"]}).resume("r1")).output
+    assert (blocked.runs, "may have had effects" in text, "deny: transfer" in text) == (1, True, True)
+
+
+class Slow:
+    """A toolset that opens when it is told to, or fails to."""
+
+    tools, instructions, broken = (), "", False
+
+    def __init__(self):
+        self.opening, self.ready = asyncio.Event(), asyncio.Event()
+
+    @asynccontextmanager
+    async def open(self, site):
+        if self.broken:
+            raise ToolSourceError("The server is down.")
+        self.opening.set()
+        await self.ready.wait()
+        self.secrets = ["found-on-opening"]
+        yield self
+
+
+async def test_a_continued_run_can_be_cancelled_while_its_tools_start(model):
+    model("Done.")
+    first, slow = await Agent().run("Go"), Slow()
+    task = asyncio.create_task(Agent(tools=[slow]).send(first.run, "More"))
+    await slow.opening.wait()
+    await Runs().cancel(first.run)
+    slow.ready.set()
+    assert (await task).name == "cancelled"
+
+
+async def test_cancelling_a_failed_run_withdraws_its_requests(model, pay):
+    model(call("pay", to="a"))
+    (source := Slow()).ready.set()
+    agent = Agent(tools=[pay, source], permissions={"ask": ["pay"]})
+    waiting, source.broken = await agent.run("Go"), True
+    assert (await agent.resume(waiting.run)).reason == "tool_source"
+    await Runs().cancel(waiting.run)
+    assert await Runs().inbox() == []
+
+
+async def test_a_secret_that_a_toolset_finds_as_it_opens_is_scrubbed(model):
+    wire = model("Done.")
+    (source := Slow()).ready.set()
+    await Agent(tools=[source]).run("Use found-on-opening")
+    assert wire.seen[0].prompt == "Use [secret]"

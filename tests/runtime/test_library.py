@@ -238,3 +238,28 @@ async def test_a_reply_of_unknown_cost_does_not_switch_off_the_cost_limit():
 
     outcome = await Agent(Careless(), tools=[add], limits=Limits(cost=5)).run("Go")
     assert (outcome.name, outcome.reason, outcome.turns) == ("limit", "cost", 1)
+
+
+@pytest.mark.parametrize("options", [{"scope": 7}, {"labels": {"user": 7}}, {"labels": ["a"]}, {"run_id": 7}])
+async def test_an_option_of_the_wrong_type_starts_no_run(model, options):
+    model("Done.")
+    with pytest.raises(ConfigError, match=f"{next(iter(options))}|run id"):
+        await Agent().run("Go", **options)
+    assert await Runs().list() == []
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"peers": [Agent(name="a"), Agent(name="b")]},
+        {"done_when": ["pytest", "-q"]},
+        {"policy": "deny"},
+        {"workspace": 7},
+        {"base_url": 7},
+        {"secrets": [None]},
+        {"settings": {"extra": {"seed": object()}}},
+    ],
+)
+def test_a_field_of_the_wrong_type_is_named(fields):
+    with pytest.raises(ConfigError, match=next(iter(fields))):
+        Agent(**fields)

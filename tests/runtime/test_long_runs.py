@@ -231,3 +231,38 @@ async def test_a_check_that_never_passes_is_bounded(model, check):
         "All done!",
         4,
     )
+
+
+async def test_a_check_that_hangs_is_held_to_the_tool_time(model):
+    async def never() -> bool:
+        await asyncio.sleep(3600)
+
+    model(lambda seen: "All done!")
+    outcome = await asyncio.wait_for(Agent(done_when=never, limits={"tool_time": 0.05}).run("Go"), 10)
+    assert (outcome.reason, "timed out" in outcome.detail) == ("check_failed", True)
+
+
+async def test_a_slow_reply_does_not_use_up_the_time_of_later_messages(model):
+    now = [1e9]
+
+    def slowly(seen):
+        now[0] += 40
+        return "Hello."
+
+    model(slowly)
+    agent, host = Agent(limits=Limits(time=60)), replace(launch.host_for({}), clock=lambda: now[0])
+    first = await launch.start(host, agent, (Text("Hi"),), {})
+    assert (await launch.send(host, agent, first.run, (Text("Again"),))).name == "done"
+
+
+async def test_a_person_who_leaves_a_request_open_uses_none_of_the_runs_time(model, pay):
+    now = [1e9]
+
+    async def not_now(request):
+        now[0] += 86_400
+
+    model(call("pay", to="a"), "Paid.")
+    agent = Agent(tools=[pay], permissions={"ask": ["pay"]}, limits=Limits(time=60))
+    host = replace(launch.host_for({"ask": not_now}), clock=lambda: now[0])
+    [request] = (await launch.start(host, agent, (Text("Go"),), {})).requests
+    assert (await launch.resume(host, agent, await Runs().approve(request.id))).name == "done"

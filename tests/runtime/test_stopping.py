@@ -1,7 +1,7 @@
 """A run says truly why it stopped."""
 
 import pytest
-from support.wire import MODELS, call, error, say
+from support.wire import MODELS, call, error, overflow, say
 
 from treadle import Agent, Done, Failed, Incomplete, Runs
 from treadle import events as e
@@ -106,3 +106,32 @@ async def test_a_server_that_drops_part_of_the_prompt_gives_no_answer(model):
 async def test_text_that_tokenises_well_is_not_taken_for_a_dropped_prompt(model):
     model(say("Fine.", usage=(700, 3)))
     assert (await Agent().run(("-" * 80 + " " * 80 + "\n") * 200)).output == "Fine."
+
+
+async def test_a_pause_that_overflows_stops_and_is_not_asked_for_again_and_again(model):
+    wire = model(say("First, ", stop="paused"), *[overflow(1000)] * 5)
+    outcome = await Agent("anthropic:test").run("Go")
+    assert (outcome.reason, len(wire.seen)) == ("context_full", 2)
+
+
+async def test_a_paused_reply_is_joined_across_a_compaction(model):
+    def read() -> str:
+        return "lorem ipsum " * 500
+
+    model(call("read"), say("First, ", stop="paused"), overflow(1500), "second.")
+    assert (await Agent("anthropic:test", tools=[read]).run("Go")).output == "First, second."
+
+
+async def test_a_truncated_run_goes_on_once_max_tokens_is_raised(model):
+    model(*[say("The total", stop="truncated")] * 3, "The total is 55.")
+    stopped = await Agent().run("Go")
+    assert await Agent().resume(stopped.run) == stopped
+    assert (await Agent(settings={"max_tokens": 9000}).resume(stopped.run)).output == "The total is 55."
+
+
+async def test_a_full_run_goes_on_once_the_server_has_a_larger_window(model):
+    wire = model("Read.", window=1000)
+    stopped = await Agent().run("word " * 2000)
+    assert stopped.reason == "context_full"
+    wire.window = None
+    assert (await Agent().resume(stopped.run)).name == "done"

@@ -211,3 +211,55 @@ async def test_a_pipeline_can_be_dispatched_to(model):
     model(by_agent(boss=[dispatch("line"), results], a=["A"], b=[lambda seen: seen.prompt + "B"]))
     line = Agent(name="line", pipeline=[member("a"), member("b")])
     assert (await member("boss", agents=[line]).run("Go")).output == "AB"
+
+
+async def test_an_accept_ends_only_its_own_peers(model):
+    model(by_agent(boss=[dispatch("pair"), "Mine."], writer=["Draft."], critic=[call("accept")]))
+    pair = Agent(name="pair", peers=Peers(PAIR, accept="critic"))
+    outcome = await member("boss", agents=[pair], review="always").run("Go")
+    assert [(request.kind, request.text) for request in getattr(outcome, "requests", ())] == [
+        ("review", "Mine.")
+    ]
+
+
+def test_the_peer_that_accepts_needs_a_model():
+    with pytest.raises(ConfigError, match="no model"):
+        Agent(peers=Peers([member("writer"), Agent(name="line", pipeline=PAIR)], accept="line"))
+
+
+async def test_a_child_works_in_its_own_workspace_if_it_has_one(model, tmp_path):
+    def where(context: Context) -> str:
+        return context.workspace.name
+
+    (own := tmp_path / "own").mkdir()
+    script = [call("where"), results]
+    model(by_agent(boss=[calls(dispatch("a"), dispatch("b")), results], a=script, b=script))
+    team = [member("a", tools=[where], workspace=own), member("b", tools=[where])]
+    outcome = await member("boss", agents=team, workspace=tmp_path).run("Go")
+    assert outcome.output == f"own | {tmp_path.name}"
+
+
+async def test_a_childs_secret_is_kept_out_of_its_parents_journal(model):
+    wire = model("Done.")
+    boss = member("boss", agents=[member("w", secrets=["hunter2-hunter2"])])
+    outcome = await boss.run("Use hunter2-hunter2", labels={"key": "hunter2-hunter2"})
+    assert "hunter2" not in f"{await Runs().events(outcome.run)} {wire.requests}"
+
+
+async def test_a_run_id_cannot_take_over_another_agents_run_or_a_child(model, pay, paid):
+    model(by_agent(boss=[dispatch("w")], w=[call("pay", to="a"), "Paid."]))
+    worker = member("w", tools=[pay])
+    waiting = await member("boss", agents=[worker], permissions={"ask": ["pay"]}).run("Go")
+    for run in (waiting.requests[0].run, waiting.run):
+        with pytest.raises(ConfigError, match="belongs to"):
+            await worker.run("Go", run_id=run)
+    assert (paid, await Runs().inbox()) == ([], list(waiting.requests))
+
+
+async def test_own_code_cannot_dispatch_an_empty_task(model):
+    @tool(idempotent=True)
+    async def delegate(context: Context) -> None:
+        await context.dispatch(member("w"), " ")
+
+    model(by_agent(boss=[call("delegate"), results], w=["What?"]))
+    assert "task" in (await member("boss", tools=[delegate]).run("Go")).output

@@ -18,7 +18,6 @@ from treadle.core.messages import (
     Result,
     Results,
     Text,
-    Usage,
     User,
     text_of,
 )
@@ -34,7 +33,7 @@ def apply(state: State, event: e.Event) -> None:
     if not _ends_a_wait(event):
         state.elapsed += gap
     if isinstance(event, e.Replied):
-        state.last_latency = gap
+        state.task.last_latency = gap
     state.seq, state.now = state.seq + 1, max(state.now, event.at)
     _TRANSITIONS[type(event)](state, event)
     if not isinstance(event, _STANDSTILL):
@@ -83,7 +82,9 @@ def _configured(state: State, event: e.Configured) -> None:
     if new.limits != old.limits:
         state.task.closing, state.task.summed_up = None, False
     if (new.models, new.window) != (old.models, old.window):
-        state.learnt_window, state.overflow, state.scale, state.offset = None, False, 1.0, 0.0
+        _forget_window(state)
+    if (new.models, new.settings) != (old.models, old.settings):
+        _forgive_replies(state.task)
     shown = view.shown_tools(state)
     if (new.instructions, shown, new.output) != (old.instructions, state.shown, old.output) or not state.size:
         state.shown = shown
@@ -101,6 +102,8 @@ def _configured(state: State, event: e.Configured) -> None:
 def _resumed(state: State, event: e.Resumed) -> None:
     if isinstance(state.outcome, Incomplete):
         state.check = None  # the world may have been put right since
+        if state.outcome.reason == "context_full" and state.learnt_window is not None:
+            _forget_window(state)
     if state.outcome is not None:
         state.failure = state.capped = None
     state.outcome = None
@@ -115,7 +118,7 @@ def _forked(state: State, event: e.Forked) -> None:
     state.granted.clear()
     state.check = state.review = state.reviewed = state.trace = None
     for slot in state.batch.values():
-        slot.request = slot.decided = None
+        slot.verdict = slot.request = slot.decided = None
     _rewrite(state, state.messages)
 
 
@@ -148,10 +151,6 @@ def _charged(state: State, event: e.Charged) -> None:
 
 def _capped(state: State, event: e.Capped) -> None:
     state.capped = event.reason
-
-
-def _spend(state: State, usage: Usage) -> None:
-    state.usage += usage
 
 
 # Messages and replies
@@ -212,8 +211,8 @@ def _drop_answer(state: State) -> None:
 def _replied(state: State, event: e.Replied) -> None:
     reply, task = event.reply, state.task
     state.turns += 1
-    state.last_usage = reply.usage
-    _spend(state, reply.usage)
+    task.last_usage = reply.usage
+    state.usage += reply.usage
     state.scale, state.offset = size.correction(state.size, reply.usage.input_tokens)
     text = reply.text
     continues = task.continued and state.reply is not None
@@ -223,8 +222,7 @@ def _replied(state: State, event: e.Replied) -> None:
     if parts := _kept(reply):
         _add(state, Assistant(parts))
     if calls := [part for part in parts if isinstance(part, Call)]:
-        for reason in ("truncated", "empty", "paused"):
-            task.strikes.pop(reason, None)
+        _forgive_replies(task)
         _open_batch(state, calls)
         return
     state.reply = reply
@@ -234,6 +232,11 @@ def _replied(state: State, event: e.Replied) -> None:
         task.strikes["empty"] += 1
     else:
         task.strikes[reply.stop] += 1
+
+
+def _forgive_replies(task: Task) -> None:
+    for reason in ("truncated", "empty", "paused"):
+        task.strikes.pop(reason, None)
 
 
 def _kept(reply: Reply) -> tuple[Part, ...]:
@@ -247,7 +250,7 @@ def _kept(reply: Reply) -> tuple[Part, ...]:
 
 def _model_failed(state: State, event: e.ModelFailed) -> None:
     if event.usage is not None:
-        _spend(state, event.usage)
+        state.usage += event.usage
     if event.fault == "overflow":
         _overflowed(state, event.window)
     elif event.fault != "time":
@@ -255,7 +258,7 @@ def _model_failed(state: State, event: e.ModelFailed) -> None:
 
 
 def _summed_up(state: State, event: e.SummedUp) -> None:
-    _spend(state, event.usage)
+    state.usage += event.usage
     state.task.summed_up = True
     if event.text.strip():
         state.task.text = event.text
@@ -320,6 +323,7 @@ def _decided(state: State, event: e.Decided) -> None:
 
 def _call_started(state: State, event: e.CallStarted) -> None:
     slot = state.batch[event.call]
+    slot.repeated = slot.phase == "lost"
     slot.phase, slot.woken = "running", False
     slot.request = slot.decided = None  # an approval is used once
 
@@ -404,17 +408,21 @@ def _overflowed(state: State, window: int | None) -> None:
         state.scale = min(4.0, state.scale * state.learnt_window / max(estimate, 1.0))
 
 
+def _forget_window(state: State) -> None:
+    state.learnt_window, state.overflow, state.scale, state.offset = None, False, 1.0, 0.0
+
+
 def _cleared(state: State, event: e.Cleared) -> None:
     _make_room(state, event.upto, compaction.clear(state, state.messages[: event.upto]))
 
 
 def _compacted(state: State, event: e.Compacted) -> None:
-    _spend(state, event.usage)
+    state.usage += event.usage
     _make_room(state, event.upto, compaction.compact(state, state.messages[: event.upto], event.summary))
 
 
 def _make_room(state: State, upto: int, head: list[Message]) -> None:
-    state.overflow, state.offset, state.reply = False, 0.0, None
+    state.overflow, state.offset = False, 0.0
     _rewrite(state, head + state.messages[upto:])
     _load(state, [RECALL])
 

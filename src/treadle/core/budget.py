@@ -45,8 +45,8 @@ def spent(state: State) -> str | None:
 
 def ending(state: State) -> str | None:
     """The limit that another turn like the last would break. Time also keeps enough for summing up."""
-    last = state.last_usage
-    need = {"turns": 1, "tokens": last.tokens, "cost": last.cost or 0.0, "time": 2 * state.last_latency}
+    last, latency = state.task.last_usage, state.task.last_latency
+    need = {"turns": 1, "tokens": last.tokens, "cost": last.cost or 0.0, "time": 2 * latency}
     return next((name for name, rest in left(state).items() if rest < need[name]), None)
 
 

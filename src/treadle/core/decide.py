@@ -51,7 +51,7 @@ def _after_reply(state: State, reply: Reply) -> Step:
         case "paused" if state.task.strikes["paused"] > PAUSES:
             return Stop(Incomplete("paused", f"The model was still pausing after {PAUSES} continuations."))
         case "paused":
-            return budget.stop(state) or AskModel()
+            return budget.stop(state) or compaction.check(state) or AskModel()
         case "context_full":
             return _next_turn(state)
         case "refused":

@@ -53,13 +53,9 @@ def ledger(events: Sequence[Event]) -> list[Entry]:
 
 
 def _share(message: Message) -> str:
-    return (
-        "results"
-        if isinstance(message, Results)
-        else "replies"
-        if isinstance(message, Assistant)
-        else "messages"
-    )
+    if isinstance(message, Results):
+        return "results"
+    return "replies" if isinstance(message, Assistant) else "messages"
 
 
 def _scaled(sizes: list[float], reported: int) -> list[int]:

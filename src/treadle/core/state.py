@@ -27,6 +27,7 @@ class Slot(Struct):
     request: Request | None = None  # open, or settled by `decided`
     decided: Decided | None = None
     doubtful: bool = False  # repeats a call whose effects are unknown
+    repeated: bool = False  # started again after it was lost or parked
     abandoned: bool = False  # a new message took its place
     woken: bool = False  # its sub-agent got mail while it ran
     parked: NotDone | None = None
@@ -52,6 +53,10 @@ class Task(Struct):
     turns: int = 0
     usage: Usage = NO_USAGE
     elapsed: float = 0.0
+
+    # What its latest turn took, as a guess at the next.
+    last_usage: Usage = NO_USAGE
+    last_latency: float = 0.0
 
     text: str = ""  # the model's latest words
     continued: bool = False  # `text` is from paused replies, and the next reply adds to it
@@ -80,8 +85,6 @@ class State(Struct):
     elapsed: float = 0.0
     charged: dict[str, Usage] = field(default_factory=dict)
     usage: Usage = NO_USAGE  # own and charged
-    last_usage: Usage = NO_USAGE
-    last_latency: float = 0.0
     task: Task = field(default_factory=Task)
 
     # The view.

@@ -64,7 +64,7 @@ class Agent(Generic[T]):
     price: Price | None = None
 
     tools: Sequence[Callable[..., Any] | Tool | Toolset | FilePath | Mapping[str, Any]] = ()
-    mcp: FilePath | Mapping[str, Any] | Toolset | None = None
+    mcp: FilePath | Mapping[str, Any] | Sequence[FilePath | Mapping[str, Any]] | Toolset | None = None
     skills: Sequence[FilePath] = ()
     workspace: FilePath | None = None  # by default, where the run is started
 
@@ -98,7 +98,8 @@ class Agent(Generic[T]):
             object.__setattr__(self, name, value)
         object.__setattr__(self, "parts", parts_of(self))
         object.__setattr__(self, "duties", duties_of(self))
-        object.__setattr__(self, "secrets", tuple(dict.fromkeys([*self.secrets, *self.duties.secrets])))
+        secrets = [secret for holder in (self, self.duties, *self.parts.team) for secret in holder.secrets]
+        object.__setattr__(self, "secrets", tuple(dict.fromkeys(secrets)))
 
     @staticmethod
     def load(path: FilePath) -> "Agent[Any]":

@@ -1,5 +1,6 @@
 """What an answer must pass: its type, `done_when`, and the condition for a person's review."""
 
+import asyncio
 import inspect
 import re
 from collections.abc import Callable
@@ -53,7 +54,7 @@ async def check(agent: "Agent[Any]", text: str, workspace: Path) -> Checked:
     if isinstance(agent.done_when, str):
         failure = await _command(agent.done_when, text, workspace, seconds)
     else:
-        failure = agent.done_when and await _function(agent.done_when, answer)
+        failure = agent.done_when and await _function(agent.done_when, answer, seconds)
     if failure:
         return Checked(failure)
     return Checked(None, output, await _needs_review(agent, text, answer, workspace))
@@ -98,11 +99,11 @@ async def _command(command: str, text: str, workspace: Path, seconds: float | No
     return None if code == 0 else f"The check `{command}` failed with exit code {code}:\n{output}".strip()
 
 
-async def _function(function: Callable[..., Any], answer: Any) -> str | None:
+async def _function(function: Callable[..., Any], answer: Any, seconds: float | None) -> str | None:
     """A string or an exception says what is wrong. Otherwise the result must be true."""
     name = getattr(function, "__name__", "done_when")
     try:
-        verdict = await _call(function, answer)
+        verdict = await _call(function, answer, seconds)
     except Exception as error:
         return f"The check {name} failed. {type(error).__name__}: {error}"
     if isinstance(verdict, str) and verdict:
@@ -119,12 +120,18 @@ async def _needs_review(agent: "Agent[Any]", text: str, answer: Any, workspace: 
     if not callable(review):
         return review in (True, "always")
     try:
-        return bool(await _call(review, answer))
+        return bool(await _call(review, answer, agent.limits.tool_time))
     except Exception:
         return True  # when the condition breaks, a person looks
 
 
-async def _call(function: Callable[..., Any], answer: Any) -> Any:
+async def _call(function: Callable[..., Any], answer: Any, seconds: float | None) -> Any:
     arguments = [answer] if inspect.signature(function).parameters else []
-    result = await in_thread(function, *arguments)
-    return await result if inspect.isawaitable(result) else result
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            result = await in_thread(function, *arguments)
+            return await result if inspect.isawaitable(result) else result
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        raise TimeoutError(f"it timed out after {seconds:.3g} seconds.") from None

@@ -73,6 +73,11 @@ class CallContext:
                 return await self._kit.execute(self._call, self)
         except ToolError as error:
             return Output.of(str(error), "error")
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) is None or task.cancelling():
+                raise
+            # Nobody cancelled this call, and the run would wait for its result for ever.
+            return Output.of("The tool failed: something that it waited for was cancelled.", "error")
         except Exception as error:
             if not self._deadline.expired():
                 return Output.of(f"The tool failed. {_describe(error)}", "error")
@@ -145,6 +150,8 @@ class CallContext:
             raise ToolError("A tool that dispatches runs again after a wait. Mark it @tool(idempotent=True).")
         if asyncio.get_running_loop() is not self._loop:
             raise ToolError("Only an async tool can dispatch. Write it with 'async def'.")
+        if not isinstance(task, str) or not task.strip():
+            raise ToolError(f"The task for agent {agent.name} must be text, and not empty.")
         if key is None:
             self._dispatched[same := derive_id(agent.name, task)] += 1
             key = f"{same}:{self._dispatched[same]}"

@@ -193,6 +193,7 @@ class Driver:
                 break
             seconds = None if request.expires is None else request.expires - self.host.clock()
             decided = await self._interruptibly(in_turn(request), seconds, for_person=True)
+            tree.stop_the_clocks(self)
             if decided is not None:
                 with suppress(AlreadyDecided, Expired):
                     await tree.post_decision(self.host, request, decided, ())
@@ -200,7 +201,6 @@ class Driver:
             if not journal.mail and request.expires is not None and request.expires <= self.host.clock():
                 journal.record(e.Decided(request.id))
                 return True
-        tree.stop_the_clocks(self.parent)
         return bool(journal.mail) or self._aborted
 
     async def _stop(self, outcome: Outcome[Any]) -> None:

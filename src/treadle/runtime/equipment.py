@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from treadle.core import rules
+from treadle.core.batch import MAY_HAVE_RUN
 from treadle.core.calls import arguments_of
 from treadle.core.errors import ConfigError, ToolError
 from treadle.core.events import CallFinished, Checked, Gated, Noted
@@ -34,13 +35,19 @@ async def equip(driver: "Driver") -> AsyncIterator["Equipment"]:
     router = None if agent.parts.flow else router_for(agents, driver.state.setup.models)
     if driver.parent is None:
         check_team(agents)
-    for holder in (agent, router, *agent.parts.toolsets):
-        driver.host.scrub.add(getattr(holder, "secrets", ()))
+    _keep_secrets(driver, agent, router, *agent.parts.toolsets)
     async with AsyncExitStack() as stack:
         if router is not None:
             await stack.enter_async_context(router)
-        boxes = [await stack.enter_async_context(each.open(site_of(driver))) for each in agent.parts.toolsets]
+        boxes = []
+        for toolset in agent.parts.toolsets:
+            boxes.append(await stack.enter_async_context(toolset.open(site_of(driver))))
+            _keep_secrets(driver, toolset)  # some are known only once it has a workspace
         yield Equipment(driver, router, boxes)
+
+
+def _keep_secrets(driver: "Driver", *holders: object) -> None:
+    driver.host.scrub.add([secret for holder in holders for secret in getattr(holder, "secrets", ())])
 
 
 def site_of(driver: "Driver") -> Site:
@@ -156,6 +163,11 @@ class Equipment:
     async def execute(self, call: Call, context: Context) -> Output:
         if (tool := self._tools.get(call.tool)) is None:
             raise ToolError(f"The tool '{call.tool}' is no longer offered.")
+        slot = self._driver.state.batch.get(call.id)
+        if slot is not None and slot.repeated and tool.spec.source != "treadle":
+            ruling = await self.gate(call)  # the rules may have changed since it first started
+            if isinstance(ruling, Gated) and ruling.verdict == "deny":
+                return Output.of(f"{MAY_HAVE_RUN} It was not run again: denied by {ruling.by}.", "unknown")
         return await tool.call(arguments_of(call), context)
 
     async def check(self, text: str) -> Checked:

@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -55,21 +54,39 @@ def started(agent: "Agent[Any]", options: StartOptions) -> Started:
     if unknown := options.keys() - StartOptions.__optional_keys__:
         raise TypeError(f"A run takes no option {min(unknown)!r}.")
     run = options.get("run_id") or os.urandom(8).hex()
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", run):
+    if not isinstance(run, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", run):
         raise ConfigError(f"A run id is 1 to 64 letters, digits, '_' or '-', not {run!r}.")
-    workspace = os.path.abspath(agent.workspace or Path.cwd())
-    return Started(run, agent.name, workspace, scope=options.get("scope"), labels=options.get("labels", {}))
+    scope, labels = options.get("scope"), options.get("labels") or {}
+    if not isinstance(scope, str | None):
+        raise ConfigError(f"scope must be text, not {type(scope).__name__}.")
+    if not isinstance(labels, dict) or not all(isinstance(each, str) for each in (*labels, *labels.values())):
+        raise ConfigError("labels must be a dict whose keys and values are text.")
+    return Started(
+        run, agent.name, os.path.abspath(agent.workspace or Path.cwd()), scope=scope, labels=labels
+    )
 
 
 async def start(
     host: Host, agent: "Agent[Any]", content: tuple[Content, ...], options: StartOptions
 ) -> Outcome[Any]:
     first = started(agent, options)
-    journal = None
-    if options.get("run_id"):
-        with suppress(NotFound):
-            journal = await Journal.claim(host, first.run)
+    host.scrub.add(agent.secrets)
+    journal = await _existing(host, agent, first.run) if options.get("run_id") else None
     return typed(agent, await Driver(journal or Journal.new(host, first, Said(content)), agent).drive())
+
+
+async def _existing(host: Host, agent: "Agent[Any]", run: str) -> Journal | None:
+    try:
+        journal = await Journal.claim(host, run)
+    except NotFound:
+        return None
+    start = journal.state.start
+    # Driven as a root, a sub-agent would be free of its parent's rules.
+    if start.ancestors or start.agent != agent.name:
+        await journal.release()
+        owner = f"the tree of run {start.ancestors[0]}" if start.ancestors else f"agent '{start.agent}'"
+        raise ConfigError(f"Run {run} exists, and belongs to {owner}. Choose another run id.")
+    return journal
 
 
 async def accept(host: Host, agent: "Agent[Any]", first: Started, *events: Event) -> bool:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -47,19 +47,36 @@ def checked_fields(agent: "Agent[Any]") -> dict[str, Any]:
         raise ConfigError(
             f"An agent's name is 1 to 64 letters, digits, spaces, '.', '_' or '-', not {agent.name!r}."
         )
-    if not isinstance(agent.instructions, str):
-        raise ConfigError(f"instructions must be text, not {type(agent.instructions).__name__}.")
+    _check_types(agent)
     if agent.context_window is not None and (
         type(agent.context_window) is not int or agent.context_window < 1
     ):
         raise ConfigError(f"context_window is a number of tokens above zero, not {agent.context_window!r}.")
     return {
-        "settings": record(Settings, agent.settings, "settings"),
+        "settings": settings(agent.settings),
         "price": agent.price and record(Price, agent.price, "price"),
         "limits": limits(agent.limits),
         "review": review(agent.review),
         "secrets": listed(agent.secrets),
     }
+
+
+def _check_types(agent: "Agent[Any]") -> None:
+    from treadle.runtime.agent import Peers
+
+    expected: dict[str, tuple[Any, str]] = {
+        "instructions": (str, "text"),
+        "base_url": (str | None, "text"),
+        "workspace": (str | os.PathLike | None, "a path"),
+        "policy": (Callable | None, "a function"),
+        "done_when": (str | Callable | None, "a command or a function"),
+        "peers": (Peers | None, "Peers([...], accept=...)"),
+    }
+    for name, (kind, wanted) in expected.items():
+        if not isinstance(value := getattr(agent, name), kind):
+            raise ConfigError(f"{name} must be {wanted}, not {type(value).__name__}.")
+    if not all(isinstance(secret, str) for secret in listed(agent.secrets)):
+        raise ConfigError("Each of secrets must be text. Is one of them a variable that is not set?")
 
 
 def parts_of(agent: "Agent[Any]") -> Parts:
@@ -97,6 +114,15 @@ def record(kind: type[R], value: object, key: str) -> R:
 
 def _lowered(mapping: Mapping[Any, Any]) -> dict[str, Any]:
     return {str(key).lower().replace("-", "_"): value for key, value in mapping.items()}
+
+
+def settings(value: object) -> Settings:
+    checked = record(Settings, value, "settings")
+    try:
+        msgspec.json.encode(checked.extra)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"settings: 'extra' must hold only JSON values ({error}).") from None
+    return checked
 
 
 def permissions(value: object) -> Permissions:
@@ -158,7 +184,7 @@ def _other_sources(agent: "Agent[Any]", tools: Sequence[Tool | Toolset]) -> list
 
         shell = next((each for each in tools if isinstance(each, Shell)), Shell())
         sources.append(Skills(listed(agent.skills), shell))
-    if isinstance(agent.mcp, str | os.PathLike | Mapping):
+    if isinstance(agent.mcp, Sequence | os.PathLike | Mapping):
         from treadle.tools.mcp import MCP
 
         sources.append(MCP(agent.mcp))
@@ -191,6 +217,8 @@ def _team(agent: "Agent[Any]") -> tuple[tuple["Agent[Any]", ...], Flow | None]:
         raise ConfigError(
             f"accept must name a peer after the first: {', '.join(names[1:])}. It is {peers.accept!r}."
         )
+    if peers.accept is not None and team[peers.accept].parts.flow is not None:
+        raise ConfigError(f"Agent {peers.accept} has no model to call accept. Name another peer.")
     if peers.rounds is not None and (type(peers.rounds) is not int or peers.rounds < 1):
         raise ConfigError(f"rounds is a whole number above zero, not {peers.rounds!r}.")
     return tuple(team.values()), Flow(names, True, peers.rounds, peers.accept)

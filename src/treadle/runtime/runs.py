@@ -83,7 +83,9 @@ class Runs:
     async def cancel(self, run: str, *, by: str = "") -> Summary:
         """Cancel the tree that this run belongs to. One that has ended stays as it is."""
         root = await self.get((await self.get(run)).root)
-        if root.outcome is None or isinstance(root.outcome, Waiting):
+        unfinished = root.outcome is None or isinstance(root.outcome, Waiting) or root.requests
+        # A driver that has only just taken the run has not yet written that it goes on.
+        if unfinished or await self.store.driven(root.run):
             await tree.cancel(self._host, root.run, by)
             for _ in range(int(CANCEL_PATIENCE / 0.05)):
                 if not await self.store.driven(root.run):

@@ -1,5 +1,6 @@
 """Sub-agents: each is a run of its own, and the tree has one budget, one inbox and one cancel (rule 13)."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -42,15 +43,17 @@ async def drive_child(
         journal = await Journal.claim(parent.host, run)
     except NotFound:
         start = parent.state.start
+        workspace = os.path.abspath(agent.workspace) if agent.workspace else start.workspace
         started = Started(
-            run, agent.name, start.workspace, (*start.ancestors, start.run), context.call, start.scope
+            run, agent.name, workspace, (*start.ancestors, start.run), context.call, start.scope
         )
         journal = Journal.new(parent.host, started, Said(_prompt(parent, task)), *_shared_budget(parent))
     try:
         outcome = await Driver(journal, agent, parent).drive()
     except ConfigError as error:
         raise ToolError(f"Agent {agent.name} cannot run. {error}") from None
-    signal = journal.state.task.signal
+    # Peers keep their own critic's signal, which says nothing to the run above them.
+    signal = journal.state.task.signal if agent.parts.flow is None else None
     if signal is not None and signal.signal == "accept":
         context.accepted = True
         return outcome
@@ -114,11 +117,11 @@ def time_left(driver: "Driver") -> float | None:
     return least
 
 
-def stop_the_clocks(parent: "Driver | None") -> None:
-    """A descendant has been waiting for a person, which does not count against its ancestors' time."""
-    for ancestor in lineage(parent):
-        if ancestor.state.setup.limits.time is not None and ancestor.state.outcome is None:
-            ancestor.journal.record(Noted("answer", "A sub-agent waited for a person."))
+def stop_the_clocks(driver: "Driver | None") -> None:
+    """A wait for a person has just ended. It does not count against this run's time, or its ancestors'."""
+    for each in lineage(driver):
+        if each.state.setup.limits.time is not None and each.state.outcome is None:
+            each.journal.record(Noted("answer", "The wait for a person does not count against the time."))
 
 
 async def post_decision(host: Host, request: Request, decided: Decided, ancestors: Sequence[str]) -> None:
