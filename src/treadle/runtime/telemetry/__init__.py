@@ -81,7 +81,7 @@ def _tracer() -> "Tracer | None":
     exporter = setting("TRACES_EXPORTER")
     wanted = exporter or setting("EXPORTER_OTLP_ENDPOINT") or setting("EXPORTER_OTLP_TRACES_ENDPOINT")
     export = _export() if wanted and exporter != "none" else None
-    return export and export.tracer
+    return export.tracer if export else None
 
 
 @functools.cache

@@ -78,13 +78,11 @@ class Spans(Trace):
     @contextmanager
     def call(self, call: Call) -> Iterator[None]:
         slot = self._state.batch[call.id]
-        decision = slot.decided and slot.decided.decision
         attributes = {
             "gen_ai.tool.name": call.tool,
             "gen_ai.tool.call.id": call.id,
             "gen_ai.tool.type": "function",
             "treadle.tool.source": slot.spec and slot.spec.source,
-            "treadle.approved_by": (decision.by or "a person") if decision else None,
         }
         with self._span("execute_tool", call.tool, attributes) as span:
             try:
@@ -98,7 +96,7 @@ class Spans(Trace):
                     self._fail(span, f"tool_{status}")
 
     async def reply(self, replier: Replier, view: View, emit: Emit) -> Reply:
-        attributes = _model(self._state.setup.models) | {
+        attributes: Attributes = _model(self._state.setup.models) | {
             "gen_ai.request.max_tokens": view.settings.max_tokens,
             "gen_ai.request.temperature": view.settings.temperature,
             "gen_ai.request.stream": True,

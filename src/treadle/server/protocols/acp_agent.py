@@ -17,12 +17,12 @@ from treadle.core.events import Started
 from treadle.core.messages import Content, Text
 from treadle.runtime.agent import Agent
 from treadle.runtime.launch import Location
-from treadle.runtime.parts import listed
 from treadle.runtime.prompts import content_of
 from treadle.server.protocols.acp_session import Session
 from treadle.server.protocols.attachments import attached
 from treadle.server.protocols.desks import OwnDesk
 from treadle.server.protocols.stdio import Streams
+from treadle.tools.box import listed
 from treadle.tools.mcp import MCP
 
 PAGE = 50  # runs

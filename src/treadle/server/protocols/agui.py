@@ -46,7 +46,7 @@ async def respond(service: Service, caller: Caller, agent: Agent[Any], body: byt
         key = derive_id(conversation, last.id, length=32)  # a message that is sent again is heard once
         await service.start(agent.name, _content(last), key=key, conversation=conversation, caller=caller)
     updates = await service.follow(run, seen, caller=caller)
-    frames = _frames(desk, run, updates, Teller(given, run, agent.parts.flow is not None))
+    frames = _frames(desk, run, updates, Teller(given, run, agent, desk.may_decide(agent)))
     headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
     return StreamingResponse(frames, media_type=EventEncoder().get_content_type(), headers=headers)
 

@@ -9,6 +9,7 @@ from ag_ui import core as ag
 from treadle.core import events as e
 from treadle.core.messages import Call
 from treadle.core.outcomes import Cancelled, Done, Outcome, Request, RequestKind, Waiting
+from treadle.runtime.agent import Agent
 from treadle.server.protocols import forms
 from treadle.server.protocols.speech import Piece, Speech
 
@@ -23,9 +24,11 @@ _REASONS: dict[RequestKind, str] = {
 
 
 class Teller:
-    def __init__(self, given: ag.RunAgentInput, run: str, in_flow: bool) -> None:
+    def __init__(self, given: ag.RunAgentInput, run: str, agent: Agent[Any], may_decide: bool) -> None:
         self._ids: dict[str, Any] = {"thread_id": given.thread_id, "run_id": given.run_id}
-        self._run, self._speech = run, Speech(in_flow)
+        self._run, self._may_decide = run, may_decide
+        unreviewed = agent.review not in (False, "never") and not may_decide
+        self._speech = Speech(answer_only=unreviewed or agent.parts.flow is not None)
         self._open: Piece | None = None
         self._stopped: Outcome[Any] | None = None
 
@@ -82,7 +85,7 @@ class Teller:
         return ag.Interrupt(
             id=request.id,
             reason=_REASONS[request.kind],
-            message=forms.message_of(request),
+            message=forms.message_of(request if self._may_decide else forms.withheld(request)),
             tool_call_id=request.call if request.run == self._run else None,
             response_schema=forms.schema_of(request),
             expires_at=expires or None,

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, assert_never
 
+from msgspec.structs import replace
+
 from treadle.core.messages import Content, Media
 from treadle.core.outcomes import Decision, NotDone, Request
 
@@ -41,6 +43,11 @@ def message_of(request: Request) -> str:
 def arguments_shown(request: Request) -> str:
     """With the characters that could hide or reorder text spelt out."""
     return _UNSEEN.sub(lambda found: f"\\u{ord(found[0]):04x}", as_json(request.arguments))
+
+
+def withheld(request: Request) -> Request:
+    """For whoever may not decide: an answer under review is not yet theirs to read."""
+    return replace(request, text="(withheld)") if request.kind == "review" else request
 
 
 def schema_of(request: Request) -> dict[str, Any]:

@@ -184,6 +184,8 @@ def _elicitation(request: Request) -> types.ElicitRequest:
 
 
 def _result(outcome: Outcome[Any]) -> types.CallToolResult:
+    if isinstance(outcome, Waiting):
+        outcome = msgspec.structs.replace(outcome, requests=tuple(map(forms.withheld, outcome.requests)))
     whole = report(
         Summary(outcome.run, outcome.agent, turns=outcome.turns, usage=outcome.usage, outcome=outcome)
     )

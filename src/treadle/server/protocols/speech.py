@@ -17,12 +17,17 @@ class Piece(NamedTuple):
 
 
 class Speech:
-    def __init__(self, in_flow: bool) -> None:
+    def __init__(self, answer_only: bool) -> None:
+        """`answer_only` is for a flow, which has no replies, and for replies that a listener may not see."""
         self._heard: list[Piece] | None = None  # of this attempt; None if its start was missed
-        self._in_flow = in_flow  # a flow has no model, so its answer is in no reply
+        self._answer_only = answer_only
 
     def pieces(self, event: e.Event | e.Live) -> Iterator[Piece]:
         match event:
+            case e.Stopped(Done(output=output)) if self._answer_only:
+                yield Piece(_new_id(), answer_text(output))
+            case _ if self._answer_only:
+                pass
             case e.Asking() | e.Retrying():
                 self._heard = []
             case e.Delta(text, thought) if text and self._heard is not None:
@@ -33,8 +38,6 @@ class Speech:
                 self._heard = None
             case e.ModelFailed():
                 self._heard = None
-            case e.Stopped(Done(output=output)) if self._in_flow:
-                yield Piece(_new_id(), answer_text(output))
 
     def abandoned(self) -> list[str]:
         """The messages of the attempt under way, which a retry makes void."""
