@@ -36,6 +36,9 @@ class Leases(Protocol):
 
     def alive(self, connection: Connection, token: str) -> bool: ...
 
+    def fate(self, token: str) -> str:
+        """Equal for tokens that are alive or dead together, so that one look judges them all."""
+
     def drop(self, token: str) -> None:
         """Forget a token that no run holds."""
 

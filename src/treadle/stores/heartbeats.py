@@ -68,6 +68,10 @@ class Heartbeats(LocalLeases):
             return False
         return bool(min(rows[0][1], time.monotonic() - self._unreachable) < STALE)
 
+    def fate(self, token: str) -> str:
+        holder = token.rpartition(" ")[2]
+        return token if holder == self._id else holder
+
     def unreachable(self) -> None:
         self._unreachable = time.monotonic()
 

@@ -103,11 +103,14 @@ def due(connection: Connection, leases: Leases, agents: Sequence[str] | None, li
         return []
     where = f"WHERE agent IN {marks(agents)}" if agents else ""
     found: list[Summary] = []
+    living: dict[str, bool] = {}
     for _, run, _, token in connection.run(
         f"{_DUE} {where} ORDER BY created, id", time.time(), *(agents or ())
     ):
         if len(found) >= limit:
             break
-        if not (token and leases.alive(connection, token)):
+        if token and (fate := leases.fate(token)) not in living:
+            living[fate] = leases.alive(connection, token)
+        if not (token and living[fate]):
             found.append(summary(connection, run))
     return found

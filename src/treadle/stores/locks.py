@@ -63,6 +63,9 @@ class LocalLeases:
     def alive(self, connection: Connection, token: str) -> bool:
         return token in self.held
 
+    def fate(self, token: str) -> str:
+        return token
+
     def drop(self, token: str) -> None:
         self.held.discard(token)
 
