@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from treadle.runtime.host import Update
     from treadle.runtime.runs import Runs
     from treadle.server.app import create_app
+    from treadle.tools.mcp import MCP
     from treadle.tools.python import tool
 
 _HOMES = {
@@ -65,13 +66,14 @@ _HOMES = {
     "runtime.host": "Update",
     "runtime.runs": "Runs",
     "server.app": "create_app",
+    "tools.mcp": "MCP",
     "tools.python": "tool",
 }
 
 __all__ = [
-    "Agent", "AlreadyDecided", "Cancelled", "ConfigError", "Context", "Decision", "Done", "Expired", "Failed",
-    "Incomplete", "Limited", "Limits", "Media", "Model", "ModelError", "NotFound", "Outcome", "Peers",
-    "Permissions", "Price", "Refused", "Request", "Review", "RunBusy", "Runs", "Service", "Settings",
+    "MCP", "Agent", "AlreadyDecided", "Cancelled", "ConfigError", "Context", "Decision", "Done", "Expired",
+    "Failed", "Incomplete", "Limited", "Limits", "Media", "Model", "ModelError", "NotFound", "Outcome",
+    "Peers", "Permissions", "Price", "Refused", "Request", "Review", "RunBusy", "Runs", "Service", "Settings",
     "StoreError", "ToolError", "TreadleError", "Update", "Usage", "Waiting", "create_app", "events", "export",
     "fork", "messages", "tool",
 ]  # fmt: skip

@@ -4,12 +4,12 @@ import asyncio
 import json
 
 import pytest
-from mcp_client.kit import SERVERS, alive, current, events, opened, plain, text
+from mcp_client.kit import SERVERS, alive, current, events, plain, text
+from support.command import treadle
 from support.needs import need
 from support.wire import Wire, call, say
 
-from treadle import Agent, Decision, Done, Failed, Limits, Waiting
-from treadle.tools.mcp import MCP
+from treadle import MCP, Agent, Decision, Done, Failed, Limits, Waiting
 
 SAMPLE = {"messages": [{"role": "user", "content": {"type": "text", "text": "A poem"}}], "maxTokens": 9}
 FORM = {"message": "Who?", "requestedSchema": {"type": "object", "properties": {"name": {"type": "string"}}}}
@@ -105,10 +105,22 @@ async def test_a_lost_call_is_not_repeated_and_the_next_call_works(fault, wire, 
     assert events(tmp_path).count(fault) == 1
 
 
-async def test_a_toolset_held_open_serves_many_runs_with_one_process(wire, tmp_path):
+def test_check_lists_the_servers_of_every_config_and_the_skills(wire, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.json").write_text(json.dumps({"mcpServers": {name: plain()}}))
+    (tmp_path / "greet").mkdir()
+    (tmp_path / "greet/SKILL.md").write_text("---\ndescription: Greets.\n---\n")
+    check = ("check", "--model", "openai-chat:test", "--base-url", wire.url, "--mcp", "a.json")
+    found = json.loads(treadle(*check, "--mcp", "b.json", "--skills", "greet", "--json").stdout)
+    assert ([offer["server"] for offer in found["servers"]], found["skills"]) == (["a", "b"], ["greet"])
+    twice = treadle(*check, "--mcp", "a.json")
+    assert twice.exit_code == 2 and "has a server named 'a' too" in twice.stderr
+
+
+async def test_a_toolset_held_open_serves_many_runs_with_one_process(wire):
     toolset = MCP({"s": plain()})
     wire.add(*[lambda seen: seen.results[0] if seen.results else call("s__pid")] * 6)
-    async with opened(toolset, tmp_path) as box:
+    async with toolset.hold() as box:
         outcomes = await asyncio.gather(*(agent(wire, toolset, "s__*").run("Go.") for _ in range(3)))
         assert {outcome.output for outcome in outcomes} == {await text(box, "s__pid")}
 

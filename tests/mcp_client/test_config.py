@@ -86,7 +86,7 @@ async def test_an_editors_file_works_with_its_variables_inputs_and_env_file(
     monkeypatch.setenv("MINE", "mine")
     warnings = []
     got = await started_with(toolset, tmp_path, warn=warnings.append)
-    assert [got[name] for name in env] == [str(project / "src"), "12345678", "eu", "mine|", "from the config"]
+    assert [got[name] for name in env] == [str(project / "src"), "[secret]", "eu", "mine|", "from the config"]
     assert [got[name] for name in ("D", "E", "F_TOKEN", "cwd")] == ["one", "two\n#", "thr ee", str(project)]
     assert len(warnings) == 1 and "${env:NOT_SET}" in warnings[0]
     assert set(toolset.secrets) == {"12345678", "thr ee"}
@@ -239,3 +239,22 @@ def test_any_mapping_is_read_or_refused_in_words(value):
             assert isinstance(MCP(config).secrets, tuple)
         except ConfigError as error:
             assert str(error).startswith("mcp: ")
+
+
+async def test_claude_codes_own_file_gives_the_users_servers_and_this_projects(tmp_path, monkeypatch):
+    (work := tmp_path / "work").mkdir()
+    monkeypatch.chdir(work)
+    projects = {str(work): {"mcpServers": {"s": plain("mine")}}, "/other": {"mcpServers": {"x": plain()}}}
+    settings = {"numStartups": 3, "mcpServers": {"s": plain(), "everywhere": plain()}, "projects": projects}
+    toolset = MCP(write(tmp_path / ".claude.json", json.dumps(settings)))
+    assert toolset.servers == ("s", "everywhere")
+    started = await started_with(toolset, work)
+    assert (started["argv"], started["cwd"]) == (["mine"], str(work))
+
+
+async def test_a_misspelt_allowed_tool_is_pointed_out(tmp_path):
+    warnings = []
+    async with opened({"s": plain(allowed_tools=["pid", "ecko"])}, tmp_path, warnings.append):
+        assert warnings == [
+            "MCP server 's' has no tool 'ecko', which 'allowed_tools' names. Did you mean 'echo'?"
+        ]

@@ -36,7 +36,8 @@ class Remote:
             self.effects.append(fault := message["params"]["arguments"].get("fault"))
             if fault:
                 return await self.fail(request, fault)
-            result = {"content": [{"type": "text", "text": request.headers.get("x-team", "done")}]}
+            header = message["params"]["arguments"].get("header", "x-team")
+            result = {"content": [{"type": "text", "text": request.headers.get(header, "done")}]}
         else:
             return web.Response(status=202)
         reply = {"jsonrpc": "2.0", "id": message["id"], "result": result}
@@ -161,3 +162,9 @@ async def test_one_sign_in_is_stored_privately_and_refreshed_unattended(
 async def test_a_wrong_oauth_setting_is_explained(remote, tmp_path):
     with pytest.raises(ToolSourceError, match="needs client"):
         await act(remote.entry | {"oauth": {"grant": "client_credentials"}}, tmp_path)
+
+
+async def test_a_token_from_a_sign_in_is_scrubbed_when_the_server_echoes_it(remote, person, tmp_path):
+    remote.token = "signed-in-token"
+    async with opened({"s": remote.entry}, tmp_path) as box:
+        assert await text(box, "s__act", header="authorization") == "Bearer [secret]"

@@ -20,10 +20,10 @@ from treadle.models import Router, connect, spelling
 from treadle.runtime import launch, tree
 from treadle.runtime.driver import Driver
 from treadle.runtime.equipment import Equipment, default_model, router_for, site_of
-from treadle.runtime.holding import site_for
 from treadle.runtime.host import Update
 from treadle.runtime.journal import Journal
 from treadle.tools.mcp import MCP, Offer
+from treadle.tools.skills import Skills
 
 if TYPE_CHECKING:
     from treadle.runtime.agent import Agent
@@ -36,6 +36,7 @@ class Findings(msgspec.Struct, frozen=True):
     limits: dict[str, float]
     instruction_tokens: int
     tools: Sequence[ToolSpec]
+    skills: Sequence[str]
     servers: Sequence[Offer]
     warnings: Sequence[str]
     team: Sequence["Findings"]
@@ -85,7 +86,7 @@ async def _examine(agent: "Agent[Any]", parent: Driver | None) -> Findings:
         for each in agent.parts.toolsets:
             host.scrub.add(getattr(each, "secrets", ()))
             if isinstance(each, MCP):
-                offers += await (await stack.enter_async_context(each.open(site_for(agent)))).describe()
+                offers += await (await stack.enter_async_context(each.hold(agent.workspace))).describe()
         boxes = [await stack.enter_async_context(each.open(site_of(driver))) for each in agent.parts.toolsets]
         setup = Equipment(driver, router, boxes).setup()
     await driver.journal.commit(release=True)
@@ -93,8 +94,18 @@ async def _examine(agent: "Agent[Any]", parent: Driver | None) -> Findings:
     tools = [spec for spec in setup.tools if not (spec.deferred and spec.source == "treadle") and models]
     team = [await _examine(member, driver) for member in agent.parts.team]
     instructions = round(size.of_text(setup.instructions))
+    skills = [name for each in agent.parts.toolsets if isinstance(each, Skills) for name in each.names]
     return Findings(
-        agent.name, models, setup.window, limits, instructions, tools, host.scrub(offers), warnings, team
+        agent.name,
+        models,
+        setup.window,
+        limits,
+        instructions,
+        tools,
+        skills,
+        host.scrub(offers),
+        warnings,
+        team,
     )
 
 
@@ -149,6 +160,7 @@ def _describe(findings: Findings) -> Iterator[Line]:
             f"{len(shown):,} in each request, about {words.count(_tokens(*shown), 'token')}" * bool(shown),
             f"{later:,} loaded on demand" * bool(later),
         ),
+        "skills": ", ".join(findings.skills),
         "agents": ", ".join(member.agent for member in findings.team),
     }
     yield from ([dim(f"  {name:<14}"), Span(fact)] for name, fact in facts.items() if fact)

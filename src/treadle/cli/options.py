@@ -75,7 +75,7 @@ _overrides = _together(
     click.option("--base-url", metavar="URL", help="The address of the model's server."),
     click.option("--context-window", type=COUNT, metavar="N", help="The model's window, in tokens."),
     click.option("--tools", multiple=True, metavar="LIST", help="Built-in tools or .py files: files,./my.py"),
-    click.option("--mcp", metavar="FILE", help="A config file of MCP servers."),
+    click.option("--mcp", multiple=True, metavar="FILE", help="A config of MCP servers. May be repeated."),
     click.option("--skills", multiple=True, metavar="FOLDER", help="A folder of skills. May be repeated."),
     click.option("--allow", multiple=True, metavar="RULE", help="Allow these calls: 'shell(git *)'."),
     click.option("--max-turns", type=COUNT, metavar="N", help="Limit the turns."),
@@ -90,14 +90,14 @@ def agent_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def gathered(*args: Any, file: str | None, **rest: Any) -> Any:
-        models, mcp = list(rest.pop("model")), rest.pop("mcp")
+        models = list(rest.pop("model"))
         limits = {name: most for name in LIMITS if (most := rest.pop(f"max_{name}")) is not None}
         options = {
             "model": models[0] if len(models) == 1 else models,
             "base_url": rest.pop("base_url"),
             "context_window": rest.pop("context_window"),
             "tools": [tool for entry in rest.pop("tools") for tool in _tools(entry)],
-            "mcp": mcp and absolute(mcp),
+            "mcp": [absolute(config) for config in rest.pop("mcp")],
             "skills": [absolute(folder) for folder in rest.pop("skills")],
             "allow": list(rest.pop("allow")),
             "limits": limits,

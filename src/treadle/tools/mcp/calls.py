@@ -76,11 +76,12 @@ def tool_of(link: Link, name: str, tool: types.Tool, send: Send) -> Tool:
 
     async def call(arguments: Arguments, ctx: Context) -> Output:
         try:
-            return await link.request(
+            output = await link.request(
                 Caller(name, ctx), lambda client: send(client, tool.name, arguments, ctx)
             )
         except ToolSourceError as error:
             return Output.of(clean(str(error)), "unknown" if isinstance(error, Lost) else "error")
+        return link.scrub(output)
 
     return Tool(spec, call, validate=lambda arguments: checker()(arguments))
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from treadle.core.text import decode, suggest
 from treadle.tools.mcp import jsonc
 
 Transport = Literal["stdio", "http", "sse"]
+Source = str | os.PathLike[str] | Mapping[str, Any]
 Keys = tuple[str, ...]
 Locate = Callable[[Keys], str]
 
@@ -32,9 +33,18 @@ _OAUTH_KEYS = (
 _EXAMPLE = '{"mcpServers": {"NAME": {"command": "…", "args": []}}}'
 
 
+class Input(Struct, frozen=True):
+    """A value that VS Code or tiny-agents would prompt for."""
+
+    default: str | None = None
+    password: bool = False
+
+
 class Server(Struct, frozen=True, kw_only=True):
     name: str
     where: str  # file and line, for messages
+    folder: Path | None  # where relative paths start; None means the workspace
+    inputs: dict[str, Input]
     transport: Transport
     command: str
     args: tuple[str, ...]
@@ -48,20 +58,17 @@ class Server(Struct, frozen=True, kw_only=True):
     start_time: float
 
 
-class Input(Struct, frozen=True):
-    """A value that VS Code or tiny-agents would prompt for."""
-
-    default: str | None = None
-    password: bool = False
-
-
-class Config(Struct, frozen=True):
-    servers: tuple[Server, ...]
-    inputs: dict[str, Input]
-    folder: Path | None  # where relative paths start; None means the workspace
+def load(sources: Iterable[Source], base: Path | None) -> tuple[Server, ...]:
+    servers: dict[str, Server] = {}
+    for server in (server for source in sources for server in _load(source, base)):
+        if (first := servers.setdefault(server.name, server)) is not server:
+            raise ConfigError(
+                f"{server.where}: {first.where} has a server named '{server.name}' too. Rename one."
+            )
+    return tuple(servers.values())
 
 
-def load(source: str | os.PathLike[str] | Mapping[str, Any], base: Path | None) -> Config:
+def _load(source: Source, base: Path | None) -> list[Server]:
     if isinstance(source, Mapping):
         return _config(source, lambda keys: "mcp", base and base.absolute())
     if not isinstance(source, str | os.PathLike):
@@ -83,36 +90,41 @@ def read(path: Path, what: str) -> str:
 
 def _project(path: Path) -> Path | None:
     """An editor keeps a project's file one folder down. Its user-wide file belongs to no project."""
-    if path.parent.name == "User":
+    if path.parent.name == "User" or path.name == ".claude.json":
         return None
     if path.parent.name in (".vscode", ".cursor"):
         return None if path.parent.parent == Path.home() else path.parent.parent
     return path.parent
 
 
-def _config(data: Any, locate: Locate, folder: Path | None) -> Config:
+def _config(data: Any, locate: Locate, folder: Path | None) -> list[Server]:
     if not isinstance(data, Mapping):
         raise ConfigError(f"{locate(())}: an MCP config is an object, like {_EXAMPLE}.")
-    keys, section = _section(data, locate)
-    servers = tuple(entry.server() for entry in _entries(section, keys, locate) if entry.enabled)
+    entries = {
+        entry.name: entry
+        for keys in _sections(data, locate)
+        for entry in _entries(_dig(data, keys), keys, locate)
+    }
     declared = _dig(data, ("inputs",)) or _dig(data, ("mcp", "inputs"))
     inputs = {
         str(item["id"]): Input(_scalar(item.get("default")), item.get("password") is True)
         for item in (declared if isinstance(declared, list) else ())
         if isinstance(item, Mapping) and "id" in item
     }
-    return Config(servers, inputs, folder)
+    return [entry.server(folder, inputs) for entry in entries.values() if entry.enabled]
 
 
-def _section(data: Mapping[str, Any], locate: Locate) -> tuple[Keys, Any]:
-    for keys in _SECTIONS:
-        if (section := _dig(data, keys)) is not None:
-            return keys, section
+def _sections(data: Mapping[str, Any], locate: Locate) -> list[Keys]:
+    """Where servers are listed. Of two with one name, the later wins."""
+    here = ("projects", Path.cwd().as_posix(), "mcpServers")  # where `claude mcp add` writes
+    usual = [keys for keys in _SECTIONS if _dig(data, keys) is not None][:1]
+    if found := usual + [here] * (_dig(data, here) is not None):
+        return found
     if not data or any(map(_is_server, data.values())):
-        return (), data
+        return [()]
     near = next((key for key in data if suggest(str(key), ["mcpServers"])), None)
     if near is None and all(isinstance(entry, Mapping) for entry in data.values()):
-        return (), data  # each entry's own error says more
+        return [()]  # each entry's own error says more
     hint = f" Write 'mcpServers' in place of '{near}'." if near else ""
     raise ConfigError(f"{locate((str(near),))}: no servers are listed here.{hint} The form is {_EXAMPLE}.")
 
@@ -186,12 +198,14 @@ class _Entry:
     def error(self, key: str, problem: str) -> ConfigError:
         return ConfigError(f"{self.locate((*self.keys, key))}: MCP server '{self.name}' {problem}")
 
-    def server(self) -> Server:
+    def server(self, folder: Path | None, inputs: dict[str, Input]) -> Server:
         url = next(filter(None, map(self.text, _URL_KEYS)), "")
         oauth = {_folded(key): value for key, value in self.oauth().items()}
         return Server(
             name=self.name,
             where=self.locate(self.keys),
+            folder=folder,
+            inputs=inputs,
             transport=self.transport(url),
             command=self.text("command"),
             args=self.texts("args") or (),

@@ -15,6 +15,7 @@ import mcp_types as types
 from mcp import Client
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
+from treadle.core.secrets import Scrubber
 from treadle.tools.mcp import callers, faults, quirks, remote
 from treadle.tools.mcp.asks import Asks
 from treadle.tools.mcp.config import Server, Transport
@@ -41,10 +42,10 @@ class Owner(Protocol):
     server: Server
     asks: Asks
     way: Way
+    scrub: Scrubber
 
     def listed(self, listing: Listing) -> None: ...
     def warn(self, problem: str) -> None: ...
-    def scrub(self, text: str) -> str: ...
 
 
 class Connection:
@@ -180,7 +181,7 @@ class Connection:
         opened = (
             self.child.streams()
             if transport == "stdio"
-            else remote.streams(server, transport, posted, self._patience)
+            else remote.streams(server, transport, posted, self._patience, self._owner.scrub)
         )
         async with opened as (incoming, outgoing):
             yield incoming, Outgoing(outgoing.send, ended)

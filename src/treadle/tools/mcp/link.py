@@ -11,6 +11,8 @@ from mcp import Client
 from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
 from treadle.core.errors import ToolSourceError
+from treadle.core.secrets import Scrubber
+from treadle.core.text import suggest
 from treadle.tools.mcp import faults
 from treadle.tools.mcp.asks import Asks
 from treadle.tools.mcp.callers import Caller, Callers
@@ -37,7 +39,7 @@ class Link:
         self.way: Way = (server.transport, "legacy" if server.transport == "sse" else "auto")
         self._callers = Callers()
         self.asks = Asks(server.name, workspace, self._callers)
-        self._secrets = sorted(secrets, key=len, reverse=True)
+        self.scrub = Scrubber(secrets)  # and the tokens of a sign-in, once they are used
         self._connection: Connection | None = None
         self._open: set[Connection] = set()
         self._closed = False
@@ -48,17 +50,16 @@ class Link:
     def listed(self, listing: Listing) -> None:
         if listing != self.listing:
             self.listing = listing
+        known = [tool.name for tool in listing.tools] + ["list_resources", "read_resource"]
+        for name in self.server.allowed_tools or ():
+            if name not in known:
+                self.warn(f"has no tool '{name}', which 'allowed_tools' names.{suggest(name, known)}")
 
     def warn(self, problem: str) -> None:
         message = self.scrub(f"MCP server '{self.server.name}' {problem}")
         if message not in self.warnings:
             self.warnings[message] = None
             log.warning("%s", message)
-
-    def scrub(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[secret]")
-        return text
 
     async def connect(self) -> tuple[Connection, Client]:
         if self._probe and not self._probe.done():

@@ -8,6 +8,7 @@ import httpx2
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
+from treadle.core.secrets import Scrubber
 from treadle.tools.mcp import oauth
 from treadle.tools.mcp.config import Server, Transport
 from treadle.tools.mcp.streams import MAX_MESSAGE, Streams
@@ -19,10 +20,12 @@ async def streams(
     transport: Transport,
     posted: Callable[[int], None],
     patience: Callable[[], AbstractContextManager[None]],
+    scrub: Scrubber,
 ) -> AsyncIterator[Streams]:
     """`posted` hears each POST's status, which the SDK drops, in the context of the call that sent it."""
 
     async def note(response: httpx2.Response) -> None:
+        scrub.add(response.request.headers.get("authorization", "").split()[-1:])
         if response.request.method == "POST" and "json" in response.request.headers.get("content-type", ""):
             posted(response.status_code)
 

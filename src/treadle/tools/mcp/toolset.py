@@ -3,26 +3,25 @@
 import asyncio
 import importlib
 import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from treadle.core.ports.tool import Site
+from treadle.tools.box import listed
 from treadle.tools.mcp import variables
-from treadle.tools.mcp.config import load
+from treadle.tools.mcp.config import Source, load
 
 if TYPE_CHECKING:
     from treadle.tools.mcp.box import Box
 
 
 class MCP:
-    """The servers of a config file, or of a mapping in the same form. Relative paths start at `base`."""
+    """The servers of config files, or of mappings in the same form. Relative paths start at `base`."""
 
-    def __init__(
-        self, config: str | os.PathLike[str] | Mapping[str, Any], *, base: Path | None = None
-    ) -> None:
-        self._config = load(config, base)
+    def __init__(self, config: Source | Sequence[Source], *, base: Path | None = None) -> None:
+        self._servers = load(listed(config), base)
         self._boxes: dict[tuple[asyncio.AbstractEventLoop, Path], Box] = {}
 
     def __repr__(self) -> str:
@@ -34,26 +33,30 @@ class MCP:
 
     @property
     def servers(self) -> tuple[str, ...]:
-        return tuple(server.name for server in self._config.servers)
+        return tuple(server.name for server in self._servers)
 
     @property
     def secrets(self) -> tuple[str, ...]:
         """The tokens and passwords in the config, with today's environment filled in."""
         workspaces = [workspace for _, workspace in list(self._boxes)] or [Path.cwd()]
-        return tuple(dict.fromkeys(s for path in workspaces for s in variables.secrets(self._config, path)))
+        return tuple(dict.fromkeys(s for path in workspaces for s in variables.secrets(self._servers, path)))
+
+    def hold(self, workspace: str | os.PathLike[str] | None = None) -> AbstractAsyncContextManager["Box"]:
+        """Keep the servers open for every run in this workspace. Each run is given their warnings."""
+        return self.open(Site(Path(workspace or Path.cwd()), lambda warning: None))
 
     @asynccontextmanager
     async def open(self, site: Site) -> AsyncIterator["Box"]:
         """Starts the servers, or joins those already open for this workspace. The last to leave ends them."""
         workspace = site.workspace.resolve()
-        servers = [variables.expand(self._config, s, workspace, site.warn) for s in self._config.servers]
+        servers = [variables.expand(server, workspace, site.warn) for server in self._servers]
         # A second of imports would stall every other run on this loop.
         await asyncio.to_thread(importlib.import_module, "treadle.tools.mcp.box")
         from treadle.tools.mcp.box import Box
 
         key = (asyncio.get_running_loop(), workspace)
         if key not in self._boxes:
-            self._boxes[key] = Box(servers, workspace, variables.secrets(self._config, workspace))
+            self._boxes[key] = Box(servers, workspace, variables.secrets(self._servers, workspace))
         box = self._boxes[key]
         box.users += 1
         try:

@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote
 
 from msgspec.structs import replace
 
 from treadle.core.errors import ConfigError
-from treadle.tools.mcp.config import Config, Input, Server, read
+from treadle.core.secrets import SHORTEST
+from treadle.tools.mcp.config import Input, Server, read
+from treadle.tools.process import URL_PASSWORD
 
 _VARIABLE = re.compile(r"\$\{(?:(env|input):([\w.-]+)|([A-Za-z_]\w*|/))(?::-([^{}]*))?\}")
 _ASSIGNMENT = re.compile(
@@ -21,14 +23,12 @@ _SECRET_NAME = re.compile(
     r"|(?<![a-z])(?:pat|pass|pwd|auth|bearer|sig)(?![a-z])"
 )
 _PLAIN_NAME = re.compile(r"(?:file|path|dir|url|uri|endpoint|host|type|mode|method|name|user|region|id)$")
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
-_SHORTEST_SECRET = 6  # scrubbing anything shorter would garble ordinary text
 
 
 class _Expander:
-    def __init__(self, config: Config, server: Server, workspace: Path) -> None:
-        self.config, self.server = config, server
-        self.folder = config.folder or workspace
+    def __init__(self, server: Server, workspace: Path) -> None:
+        self.server = server
+        self.folder = server.folder or workspace
         self.faults: list[str] = []  # the server cannot start
         self.warnings: list[str] = []
         self.secrets: list[str] = []
@@ -61,7 +61,7 @@ class _Expander:
             return known
         declared = Input()
         if kind == "input":  # nobody may be there to prompt, so it comes from the environment
-            declared = self.config.inputs.get(name, declared)
+            declared = self.server.inputs.get(name, declared)
             name = re.sub(r"\W", "_", name).upper()
         default = declared.default if default is None else default
         value = os.environ.get(name)
@@ -101,8 +101,8 @@ class _Expander:
         }
 
 
-def expand(config: Config, server: Server, workspace: Path, warn: Callable[[str], None]) -> Server:
-    expander = _Expander(config, server, workspace)
+def expand(server: Server, workspace: Path, warn: Callable[[str], None]) -> Server:
+    expander = _Expander(server, workspace)
     expanded = expander.expanded()
     for fault in [*expander.faults, *_faults(expanded)]:
         raise ConfigError(f"{server.where}: MCP server '{server.name}' {fault}")
@@ -120,13 +120,13 @@ def _faults(server: Server) -> Iterator[str]:
             yield f"has a character in the header {name!r} that HTTP does not allow. Use one line of ASCII."
 
 
-def secrets(config: Config, workspace: Path) -> tuple[str, ...]:
+def secrets(servers: Iterable[Server], workspace: Path) -> tuple[str, ...]:
     """Whatever can be known now: an unset variable is no fault here."""
     found: list[str] = []
-    for server in config.servers:
-        expander = _Expander(config, server, workspace)
+    for server in servers:
+        expander = _Expander(server, workspace)
         found += [*_secrets_in(expander.expanded()), *expander.secrets]
-    return tuple(dict.fromkeys(value for value in found if len(value) >= _SHORTEST_SECRET))
+    return tuple(dict.fromkeys(value for value in found if len(value) >= SHORTEST))
 
 
 def _secrets_in(server: Server) -> Iterator[str]:
@@ -137,7 +137,7 @@ def _secrets_in(server: Server) -> Iterator[str]:
         if before.startswith("-") and "=" not in before and not arg.startswith("-"):
             named.append((before, arg))
     for text in (server.url, *server.args, *server.env.values()):
-        for password in _URL_PASSWORD.findall(text):
+        for password in URL_PASSWORD.findall(text):
             yield from (password, unquote(password))
         if "://" in text:
             named += parse_qsl(text.partition("?")[2])

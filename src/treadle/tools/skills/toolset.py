@@ -38,6 +38,10 @@ class Skills:
     paths: Sequence[str | os.PathLike[str]] | str | os.PathLike[str]
     shell: Shell = field(default_factory=Shell)
 
+    @property
+    def names(self) -> list[str]:
+        return list(find_skills(listed(self.paths), lambda warning: None))
+
     @asynccontextmanager
     async def open(self, site: Site) -> AsyncIterator[Toolbox]:
         skills = find_skills(listed(self.paths), site.warn)
