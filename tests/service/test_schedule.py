@@ -42,7 +42,8 @@ def test_a_restart_in_the_repeated_hour_does_not_fire_it_again():
 
 CHANGES = [
     ("Europe/Berlin", "2026-03-29"), ("Europe/Berlin", "2026-10-25"), ("America/Santiago", "2026-09-06"),
-    ("America/Santiago", "2026-04-05"), ("Australia/Lord_Howe", "2026-04-05"), ("Australia/Lord_Howe", "2026-10-04"),
+    ("America/Santiago", "2026-04-05"), ("Australia/Lord_Howe", "2026-04-05"),
+    ("Australia/Lord_Howe", "2026-10-04"),
 ]  # fmt: skip
 
 
@@ -70,16 +71,14 @@ async def test_slots_fire_once_across_restarts_and_a_miss_is_caught_up_or_skippe
         shift = to - clock()
         monkeypatch.setattr(time, "time", lambda: clock() + shift)
 
-    def marker(name):
-        return Agent(name=name, triggers=[{"cron": "* * * * * *"}])
-
+    marker = Agent(name="marker", triggers=[{"cron": "* * * * * *"}])  # shows that timers have been seen to
     agents = [Agent(name=name, triggers=[{"cron": "0 7 * * *", "missed": name}]) for name in ("run", "skip")]
     travel(seven - 60)
     async with working(*agents) as http:
         travel(seven)
         for name in ("run", "skip"):
             await listed(http, "runs", agent=name, outcome="done")
-    async with working(*agents, marker("marker")) as http:
+    async with working(*agents, marker) as http:
         await listed(http, "runs", 2, agent="marker")
         assert [len(await Runs().list(agent=name)) for name in ("run", "skip")] == [1, 1]
     travel(seven + 3 * 86400 + 3600)

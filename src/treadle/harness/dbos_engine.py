@@ -10,7 +10,6 @@ import os
 import sqlite3
 import tempfile
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
@@ -18,7 +17,7 @@ from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer
 from dbos import error as errors
 
 from treadle.harness.engine import Job, Kind, Lane, Perform
-from treadle.stores.threads import Threads
+from treadle.stores.threads import Threads, call_on
 
 T = TypeVar("T")
 
@@ -39,11 +38,15 @@ class DbosEngine:
         loop, context = asyncio.get_running_loop(), contextvars.copy_context()
 
         async def job(kind: Kind, agent: str, id: str) -> None:
-            # In the service's own context, and shielded: only the service decides when a driver stops.
-            work: Future[None] = context.copy().run(
-                asyncio.run_coroutine_threadsafe, perform(Job(kind, agent, id)), loop
-            )
-            await asyncio.shield(asyncio.wrap_future(work))
+            # On the service's loop, and not cancelled with this: the service decides when a driver stops.
+            here, ended = asyncio.get_running_loop(), asyncio.Event()
+
+            def begin() -> None:
+                task = loop.create_task(perform(Job(kind, agent, id)), context=context.copy())
+                task.add_done_callback(lambda _: call_on(here, ended.set))
+
+            call_on(loop, begin)
+            await ended.wait()
 
         await self._threads.run(lambda _: self._launch(worker, lanes, job), settle=True)
 
@@ -120,6 +123,7 @@ class DbosEngine:
             pass
 
     async def stop(self) -> None:
+        logging.getLogger("dbos").setLevel(logging.CRITICAL)  # a job that it drops now is recovered later
         await Threads(1).run(lambda _: self._cleanup.close())
 
     async def _call(self, work: Callable[[], T]) -> T:

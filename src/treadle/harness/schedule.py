@@ -88,7 +88,7 @@ async def ring(station: Station, agent: Agent[Any], id: str) -> None:
 async def _catch_up(station: Station, agent: Agent[Any], trigger: Cron, timer: Timer) -> None:
     database, now = station.database, time.time()
     posts, _ = await database.read(lambda connection: workers.roll(connection, database.leases))
-    attended = max(now - LATE, min([post.since for post in posts if post.agent == agent.name], default=now))
+    attended = max(now - LATE, min([post.since for post in posts if post.agent == agent.name], default=0))
     while timer.due <= now:
         missed = timer.due < attended
         with suppress(Rejected):

@@ -28,8 +28,9 @@ Moment = Annotated[float | None, Query(allow_inf_nan=False, description="Seconds
 OutcomeName = Literal["running", "done", "failed", "waiting", "incomplete", "limit", "refused", "cancelled"]
 
 
-class EventStream(StreamingResponse):
-    media_type = "text/event-stream"
+_FRAME = {"type": "object", "properties": {"id": {"type": "string"}, "data": {"type": "string"}}}
+_STREAM = described(None, 404)
+_STREAM["responses"][200] = {"content": {"text/event-stream": {"schema": _FRAME}}}
 
 
 @router.post("/runs", **described(shapes.Accepted, 404, 409, 429, takes=shapes.NewRun, status=202))
@@ -64,7 +65,7 @@ async def get_run(run: str, service: Serving, caller: Calling) -> Response:
     return reply(report(await service.run(run, caller=caller)))
 
 
-@router.get("/runs/{run}/events", response_class=EventStream, **described(None, 404))
+@router.get("/runs/{run}/events", response_class=Response, **_STREAM)
 async def follow_run(
     run: str,
     service: Serving,
@@ -74,9 +75,8 @@ async def follow_run(
 ) -> Response:
     """The journal as server-sent events, until the run has an outcome. `live` adds deltas, with no id."""
     updates = await service.follow(run, last, caller=caller)
-    return EventStream(
-        _frames(updates, live), headers={"cache-control": "no-store", "x-accel-buffering": "no"}
-    )
+    headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
+    return StreamingResponse(_frames(updates, live), headers=headers, media_type="text/event-stream")
 
 
 async def _frames(updates: AsyncGenerator[Update | None, None], live: bool) -> AsyncIterator[bytes]:

@@ -83,7 +83,11 @@ async def metrics(service: Serving, caller: Calling) -> Response:
 async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         word = {404: "not_found", 413: "too_large"}.get(error.status_code, "invalid")
-        return reply({"error": word, "detail": error.detail}, error.status_code, dict(error.headers or {}))
+        headers = dict(error.headers or {})
+        path = getattr(request.scope.get("route"), "path", None)
+        if "Allow" in headers and (methods := request.app.openapi()["paths"].get(path)):
+            headers["Allow"] = ", ".join(methods).upper()  # Starlette names only those of the first route
+        return reply({"error": word, "detail": error.detail}, error.status_code, headers)
     if isinstance(error, RequestValidationError):
         error = ConfigError(" ".join(f"{each['loc'][-1]}: {each['msg']}." for each in error.errors()))
     return fault(error, request.app.state.service)

@@ -1,0 +1,15 @@
+import csv
+from collections import Counter
+from pathlib import Path
+
+from treadle import tool
+
+
+@tool(idempotent=True)
+def sales_by_region() -> dict[str, int]:
+    """The sales of each region and the total, in euros."""
+    sales: Counter[str] = Counter()
+    with Path(__file__).with_name("orders.csv").open(newline="", encoding="utf-8-sig") as orders:
+        for order in csv.DictReader(orders):
+            sales[order["region"]] += int(order["euros"])
+    return dict(sales.most_common()) | {"total": sales.total()}
