@@ -65,8 +65,5 @@ def _counted(reply: Reply, view: View) -> Reply:
     """Some servers report no usage. An estimate keeps the limits on tokens and cost in force."""
     if reply.usage.tokens:
         return reply
-    read = (
-        size.of_text(view.instructions) + size.of_tools(view.tools) + sum(map(size.of_message, view.messages))
-    )
-    written = size.of_message(Assistant(reply.parts))
+    read, written = size.of_view(view), size.of_message(Assistant(reply.parts))
     return replace(reply, usage=replace(reply.usage, input_tokens=round(read), output_tokens=round(written)))
