@@ -81,6 +81,18 @@ def test_quantising_moves_no_weight_by_more_than_a_step():
     assert np.abs(restored - weights).mean() < 0.08
 
 
+def test_the_output_layer_keeps_what_four_bits_would_round_away(tmp_path):
+    config = configuration(model_type="llama")
+    weights = random_weights(config)
+    weights["lm_head"] = np.random.default_rng(0).normal(size=weights["lm_head"].shape)
+    folder = converted(publish(tmp_path, config, weights, dtype="F32"))
+    engine, view = Engine(folder), View("Go.", (User((Text("One?"),)),), settings=Settings(max_tokens=1))
+    engine.reply(view, lambda event: None)
+    tokens = byte_tokenizer().encode(raw_request(view, str(folder)).decode()).ids
+    expected = reference_logits(config, weights, tokens)
+    assert np.linalg.norm(engine.logits() - expected) < 0.04 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

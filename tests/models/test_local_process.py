@@ -109,7 +109,7 @@ async def test_a_download_is_announced_first_survives_a_cancel_and_leaves_only_t
     assert (reply.text, reply.stop, reply.model) == ("Hello.", "end", "local:tiny/hello")
     finished = [e.message.split()[0] for e in events if isinstance(e, Progress) and e.done == e.total]
     assert finished[:3] == ["Downloading", "Converting", "Loading"]
-    assert [each.name for each in cache.iterdir() if each.is_dir()] == ["tiny--hello-main-v1"]
+    assert [each.name for each in cache.iterdir() if each.is_dir()] == ["tiny--hello-main-v2"]
 
 
 async def test_a_repository_is_refused_before_its_weights_are_fetched_and_may_hold_a_converted_model(

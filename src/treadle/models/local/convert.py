@@ -40,14 +40,15 @@ def convert(weights: Path, target: Path, name: str, report: Callable[[int, int],
     report(steps, steps)
 
 
-def quantise(weights: Floats) -> tuple[NDArray[np.uint8], Floats]:
-    """Each block becomes a scale and numbers from 0 to 15, two to a byte: weight = (number - 8) * scale."""
-    blocks = weights.reshape(-1, BLOCK)
+def quantise(weights: Floats, bits: int = 4) -> tuple[NDArray[np.uint8], Floats]:
+    """Each block becomes a scale and numbers of 4 or 8 bits, packed: weight = (number - middle) * scale."""
+    blocks, middle = weights.reshape(-1, BLOCK), 2 ** (bits - 1)
     largest = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1, keepdims=True), axis=1)
-    scales = largest / np.float32(-8)  # the largest weight gets the side of the range that is longer
+    scales = largest / np.float32(-middle)  # the largest weight gets the side of the range that is longer
     scales[scales == 0] = 1
-    numbers = np.clip(blocks / scales + 8.5, 0, 15).astype(np.uint8)
-    return numbers[:, ::2] | numbers[:, 1::2] << np.uint8(4), scales.astype(np.float32)
+    numbers = np.clip(blocks / scales + (middle + 0.5), 0, 2 * middle - 1).astype(np.uint8)
+    packed = numbers if bits == 8 else numbers[:, ::2] | numbers[:, 1::2] << np.uint8(4)
+    return packed, scales.astype(np.float32)
 
 
 class _Network:
@@ -75,7 +76,9 @@ class _Network:
         graph, shape = self.graph, self.shape
         head = "model.embed_tokens" if shape.tie_word_embeddings else "lm_head"
         last = graph.op("Gather", x, graph.constant(np.array([-1], np.int64)), axis=1)  # no other is read
-        logits = self._linear(self._norm(last, "model.norm"), head, shape.vocab_size, shape.hidden_size)
+        normed = self._norm(last, "model.norm")
+        # At four bits, rounding lets stray tokens outscore the one that opens a call.
+        logits = self._linear(normed, head, shape.vocab_size, shape.hidden_size, bits=8)
         graph.op("Identity", logits, name=graph.output("logits", ["batch", 1, shape.vocab_size]))
 
     def _attend(self, x: str, index: int) -> str:
@@ -107,17 +110,19 @@ class _Network:
         gated = op("Mul", op("Mul", gate, op("Sigmoid", gate)), up)
         return self._linear(gated, f"{name}.down_proj", outer, inner)
 
-    def _linear(self, x: str, name: str, outputs: int, inputs: int) -> str:
+    def _linear(self, x: str, name: str, outputs: int, inputs: int, bits: int = 4) -> str:
         graph, blocks = self.graph, inputs // BLOCK
-        numbers, scales = zip(*map(quantise, self._read(name, outputs, inputs)), strict=True)
+        numbers, scales = zip(
+            *(quantise(rows, bits) for rows in self._read(name, outputs, inputs)), strict=True
+        )
         return graph.op(
             "MatMulNBits",
             x,
-            graph.stored(TensorProto.UINT8, (outputs, blocks, BLOCK // 2), numbers),
+            graph.stored(TensorProto.UINT8, (outputs, blocks, BLOCK * bits // 8), numbers),
             graph.stored(TensorProto.FLOAT, (outputs, blocks), scales),
             N=outputs,
             K=inputs,
-            bits=4,
+            bits=bits,
             block_size=BLOCK,
             accuracy_level=4,  # multiply in eight-bit integers
         )

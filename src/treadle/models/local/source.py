@@ -15,7 +15,7 @@ DEFAULT_REPO = "HuggingFaceTB/SmolLM3-3B"
 DEFAULT_REVISION = "fcdab600285a1a9288ed2b08a38e2499bb9cca79"
 MAX_WINDOW = 8192  # the default model's attention cache takes 1.2 GB at this length
 CONVERTED = "genai_config.json"  # the file that marks a converted model
-_LAYOUT = "v1"  # changes when the converter's output does
+_LAYOUT = "v2"  # changes when the converter's output does
 
 T = TypeVar("T")
 
