@@ -30,7 +30,7 @@ def options() -> argparse.Namespace:
     add("--model", default="local", help="the model's name at --base-url (default: the local model)")
     add("--base-url", help="a Chat Completions server; its key is OPENAI_API_KEY")
     add("--window", type=int, default=3072, help="the context window, in tokens (default: %(default)s)")
-    add("--max-tokens", type=int, default=150, help="the limit of one reply (default: %(default)s)")
+    add("--max-tokens", type=int, default=80, help="the limit of one reply (default: %(default)s)")
     add("--half", choices=("report", "tuning", "both"), default="report")
     add("--tasks", nargs="+", choices=[task.id for task in TASKS], metavar="ID", help="in place of a half")
     add("--harnesses", nargs="+", choices=HARNESSES, default=HARNESSES)

@@ -137,7 +137,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _message(reply: m.Reply, turn: int) -> Json:
-    """Ids depend on the turn alone, since harnesses quote them in prompts. The model makes one call a turn."""
+    """Ids depend on the turn alone, since prompts may quote them. The model makes one call a turn."""
     message: Json = {"role": "assistant", "content": reply.text}
     for call in reply.calls:
         function = {"name": call.tool, "arguments": call.arguments}

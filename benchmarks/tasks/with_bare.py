@@ -1,4 +1,4 @@
-"""A bare loop: call the model, run its calls, send back results or errors. Skills go into the prompt whole."""
+"""A bare loop: call the model, run its calls, send back results or errors. Skills go in the prompt."""
 
 import inspect
 import json

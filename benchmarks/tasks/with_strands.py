@@ -1,4 +1,4 @@
-"""Strands Agents, with its automatic context manager and its skills plugin. It runs in its own environment."""
+"""Strands Agents, with its automatic context manager and its skills plugin."""
 
 import json
 
