@@ -159,6 +159,12 @@ def essence(outcome):
     )
 
 
+def tokens(journals):
+    paid_for = e.Replied | e.Compacted | e.SummedUp
+    events = [event for journal in journals.values() for event in journal if isinstance(event, paid_for)]
+    return sum(getattr(event, "reply", event).usage.tokens for event in events)
+
+
 def count(journals, kind):
     return sum(isinstance(event, kind) for journal in journals.values() for event in journal)
 
@@ -190,7 +196,9 @@ async def test_a_run_resumes_from_any_event(name, wire_name, monkeypatch):
             effects.clear()
             wire.seen.clear()
 
-            resumed = await finish(root, await root.resume(whole.run, store=store), store)
+            first = await root.resume(whole.run, store=store)
+            spent = tokens(await store.journals(whole.run))
+            resumed = await finish(root, first, store)
 
             store.close()
             where = f"cut after {update.agent}'s {update.event}"
@@ -199,3 +207,4 @@ async def test_a_run_resumes_from_any_event(name, wire_name, monkeypatch):
             turns = [seen for seen in wire.seen if seen.system.startswith("You are") and seen.may_call]
             assert len(turns) == count(all_journals, e.Replied) - count(journals, e.Replied), where
             assert wire.rejected == [], where
+            assert first.usage.tokens == spent, where

@@ -197,3 +197,17 @@ async def test_a_rejected_answer_is_refused(model):
 async def test_review_can_depend_on_the_answer(model, review):
     model("Hello.", "A refund.")
     assert [(await Agent(review=review).run("Go")).name for _ in range(2)] == ["done", "waiting"]
+
+
+async def test_a_decision_of_the_wrong_type_is_refused_and_the_request_stays_open(model):
+    async def yes(request):
+        return True
+
+    model(call("ask_human", question="How many?"), lambda seen: seen.results[-1])
+    agent = Agent(tools=["ask_human"])
+    [request] = (await agent.run("Go")).requests
+    with pytest.raises(ConfigError, match="text"):
+        await Runs().answer(request.id, 42)
+    with pytest.raises(ConfigError, match="Decision"):
+        await agent.resume(request.run, ask=yes)
+    assert (await agent.resume(await Runs().answer(request.id, "42"))).output == "42"

@@ -9,8 +9,10 @@ from support.wire import call, calls, say
 
 from treadle import Agent, Cancelled, RunBusy, Runs, tool
 from treadle.core.errors import ToolSourceError
-from treadle.core.messages import ToolSpec
+from treadle.core.events import CallFinished
+from treadle.core.messages import Text, ToolSpec
 from treadle.core.ports.tool import Tool
+from treadle.runtime import launch
 
 
 @pytest.fixture
@@ -176,3 +178,20 @@ async def test_a_secret_that_a_toolset_finds_as_it_opens_is_scrubbed(model):
     (source := Slow()).ready.set()
     await Agent(tools=[source]).run("Use found-on-opening")
     assert wire.seen[0].prompt == "Use [secret]"
+
+
+async def test_a_cancel_is_obeyed_while_a_host_that_is_leaving_waits_for_a_call(model):
+    host, waiting = launch.host_for({}), asyncio.Event()
+
+    async def quick() -> None:
+        host.leaving = True
+
+    async def nap() -> None:
+        await asyncio.sleep(60)
+
+    model(calls(call("quick"), call("nap")))
+    host.watchers.append(lambda update: isinstance(update.event, CallFinished) and waiting.set())
+    task = asyncio.create_task(launch.start(host, Agent(tools=[quick, nap]), (Text("Go"),), {"run_id": "r1"}))
+    await waiting.wait()
+    await Runs().cancel("r1")
+    assert (await asyncio.wait_for(task, 5)).name == "cancelled"

@@ -36,16 +36,16 @@ class Driver:
     def __init__(self, journal: Journal, agent: "Agent[Any] | None", parent: "Driver | None" = None) -> None:
         self.journal, self.agent, self.parent = journal, agent, parent
         self.host, self.state = journal.host, journal.state
-        self.reported = self.state.usage if parent is None else None
+        self.reported = self.state.usage if parent is None else None  # what its parent has been charged
         self.trace = telemetry.trace_of(self)
         self._kit: Kit | None = None
-        self._setup: Setup | None = None
+        self._setup: Setup | None = None  # the kit's, as last compared with the journal's
         self._calls: set[asyncio.Task[None]] = set()
         self._stirred = asyncio.Event()  # a call ended, or mail came
-        self._waiting: asyncio.Timeout | None = None
-        self._for_person = False
-        self._aborted = False
-        self._fetches: set[asyncio.Task[None]] = set()
+        self._waiting: asyncio.Timeout | None = None  # the wait that `_interrupt` cuts short
+        self._for_person = False  # any mail ends that wait, and not only a cancel
+        self._aborted = False  # `drive` itself was cancelled
+        self._fetches: set[asyncio.Task[None]] = set()  # of mail
 
     async def drive(self) -> Outcome[Any]:
         """Cancelling this cancels the run, in order: the loop has its own task, so no write is torn."""
@@ -60,6 +60,7 @@ class Driver:
             raise
 
     async def _hold(self) -> Outcome[Any]:
+        """Work until the run has stopped and no mail is left, since nobody else would read it."""
         journal, state = self.journal, self.state
         async with AsyncExitStack() as stack:
             stack.push_async_callback(journal.release)
@@ -98,14 +99,13 @@ class Driver:
             journal.take_mail()
             return Failed("tool_source", str(error))
         while True:
-            if (kit := self._kit) is not None and (setup := kit.setup()) is not self._setup:
-                self._setup = setup
-                if (setup := self.host.scrub(setup)) != state.setup:
-                    journal.record(e.Configured(setup))
+            if (kit := self._kit) is not None:
+                self._configure(kit.setup())
             self._stirred.clear()
             journal.take_mail()
             if self.host.leaving and not state.cancelling:
                 await self._leave()
+                continue
             if (self._aborted or kit is None) and not state.cancelling:
                 journal.record(e.CancelRequested())
             step = decide(state)
@@ -115,6 +115,12 @@ class Driver:
             if (parked := await self._perform(step, kit)) is not None:
                 return parked
             tree.report_usage(self)
+
+    def _configure(self, setup: Setup) -> None:
+        if setup is not self._setup:
+            self._setup = setup
+            if (scrubbed := self.host.scrub(setup)) != self.state.setup:
+                self.journal.record(e.Configured(scrubbed))
 
     async def _perform(self, step: steps.Step, kit: Kit) -> Waiting | None:
         journal = self.journal
@@ -217,13 +223,17 @@ class Driver:
         tree.report_usage(self)
 
     async def _leave(self) -> None:
-        """Let running calls finish, unless told to hurry, and leave the rest to the next driver."""
-        while self._calls and not self._aborted:
+        """Let running calls finish, unless told to hurry, and leave the rest to the next driver.
+
+        Returns only if a cancel comes meanwhile, which is this driver's to obey.
+        """
+        while self._calls and not self._told_to_stop():
             self._stirred.clear()
             await self.journal.commit()
             await self._interruptibly(self._stirred.wait())
         await self.journal.commit(sync=True)
-        raise Left(self.state.run)
+        if not self.journal.has_cancel():
+            raise Left(self.state.run)
 
     async def _end_calls(self) -> None:
         if self._calls:

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from treadle.core import budget
 from treadle.core.calls import derive_id
 from treadle.core.errors import ConfigError, NotFound, RunBusy, ToolError
 from treadle.core.events import CancelRequested, Charged, Decided, Event, Noted, Noticed, Said, Started, Woken
 from treadle.core.messages import Content, Media, Text
-from treadle.core.outcomes import VERBS, Outcome, Request, Waiting
+from treadle.core.outcomes import VERBS, Decision, Outcome, Request, Waiting
 from treadle.runtime.host import Host
 from treadle.runtime.journal import Journal
 
@@ -48,8 +50,10 @@ async def drive_child(
             run, agent.name, workspace, (*start.ancestors, start.run), context.call, start.scope
         )
         journal = Journal.new(parent.host, started, Said(_prompt(parent, task)), *_shared_budget(parent))
+    child = Driver(journal, agent, parent)
+    report_usage(child)  # a crash may have come between its spending and its parent's record of it
     try:
-        outcome = await Driver(journal, agent, parent).drive()
+        outcome = await child.drive()
     except ConfigError as error:
         raise ToolError(f"Agent {agent.name} cannot run. {error}") from None
     # Peers keep their own critic's signal, which says nothing to the run above them.
@@ -126,13 +130,24 @@ def stop_the_clocks(driver: "Driver | None") -> None:
 
 async def post_decision(host: Host, request: Request, decided: Decided, ancestors: Sequence[str]) -> None:
     """The decision goes to the run that asked, and wakes those above it."""
-    verbs = VERBS[request.kind]
-    if decided.decision is not None and decided.decision.verb not in verbs:
+    if decided.decision is not None:
+        _check_decision(request, decided.decision)
+    await host.store.post({request.run: host.scrub(decided), **dict.fromkeys(ancestors, Woken())})
+
+
+def _check_decision(request: Request, decision: object) -> None:
+    """One that was stored with the wrong types could not be read back, and its run could never go on."""
+    if not isinstance(decision, Decision):
+        raise ConfigError(f"Request {request.id} takes a Decision, not {type(decision).__name__}.")
+    if decision.verb not in (verbs := VERBS[request.kind]):
         raise ConfigError(
             f"Request {request.id} is of kind '{request.kind}', so it takes {' or '.join(verbs)}, "
-            f"not {decided.decision.verb}."
+            f"not {decision.verb}."
         )
-    await host.store.post({request.run: host.scrub(decided), **dict.fromkeys(ancestors, Woken())})
+    try:
+        msgspec.convert(msgspec.structs.asdict(decision), Decision)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"The decision on request {request.id}: {str(error).replace('`$.', '`')}") from None
 
 
 async def cancel(host: Host, run: str, by: str = "") -> None:
