@@ -92,8 +92,8 @@ async def replay(
     if live_tools and named and not live_model:
         output.tell("Today's tools will run, and their effects are real.", "yellow")
     if journals is None:
-        found = {path: _read(path) for path in _recordings(source)}
-        results = {path: each if isinstance(each, str) else await play(each) for path, each in found.items()}
+        found = ((path, _read(path)) for path in _recordings(source))
+        results = {path: each if isinstance(each, str) else await play(each) for path, each in found}
         return _conclude_suite(results, Path(source), as_json)
     report = await play(journals)
     if as_json:

@@ -168,7 +168,10 @@ def _header(line: str, where: object) -> _Header:
 
 
 def _foreign(where: object) -> ConfigError:
-    return ConfigError(f"{where}:1: this is not an exported run. Make one with `treadle export RUN -o FILE`.")
+    return ConfigError(
+        f'{where}:1: this is not an exported run, which starts with {{"treadle": "export", "format": 1, …}}. '
+        "Make one with `treadle export RUN -o FILE`."
+    )
 
 
 def _upgraded(line: str, format: int) -> bytes:
