@@ -124,7 +124,8 @@ def look() -> str:
 with trace.get_tracer("app").start_as_current_span("request"):
     Agent(tools=[look]).run_sync("look {}")
 names = {span.context.span_id: span.name for span in kept.get_finished_spans()}
-print(*sorted({f"{names[s.parent.span_id]}>{s.name}" for s in kept.get_finished_spans() if s.parent}), sep="\\n")
+edges = {f"{names[s.parent.span_id]}>{s.name}" for s in kept.get_finished_spans() if s.parent}
+print(*sorted(edges), sep="\\n")
 """
     assert project.python("-c", script, **otlp.env).stdout.splitlines() == [
         "execute_tool look>query",

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from ag_ui import core as ag
@@ -23,6 +24,7 @@ from treadle.server.protocols.agui_events import Teller
 from treadle.server.protocols.attachments import attached
 from treadle.server.protocols.desks import ServiceDesk
 from treadle.server.web import status_of
+from treadle.stores import glances
 
 Updates = AsyncGenerator[Update | None, None]
 
@@ -79,7 +81,7 @@ async def _resuming(
             raise NotFound(f"This thread has no interrupt {entry.interrupt_id[:64]!r}.")
         seq, request = raised[entry.interrupt_id]
         seen = min(seen, seq)
-        if request.id in {each.id for each in (await service.store.summary(request.run)).requests}:
+        if await service.store.database.read(partial(glances.is_open, request=request.id)):
             decisions.append((request, _decision(request, entry)))
     return seen, decisions
 
