@@ -196,6 +196,20 @@ async def test_a_synced_append_returns_only_after_the_log_is_synced(path, monkey
         await store.append(lease, 2, [said("y")], R)
 
 
+@pytest.mark.parametrize(
+    ("fast", "runs", "on_the_loop"), [(True, "r", True), (True, "rs", False), (False, "r", False)]
+)
+async def test_only_a_lone_run_on_a_fast_disk_syncs_on_the_loop(path, monkeypatch, fast, runs, on_the_loop):
+    threads = []
+    monkeypatch.setattr(sqlite, "_sync_data", lambda _: threads.append(threading.current_thread()))
+    monkeypatch.setattr(sqlite, "_FAST", 60 if fast else 0)
+    store = open_store(path)
+    leases = [await store.begin(*opening(run)) for run in runs]
+    for seq in (1, 2):
+        await store.append(leases[0], seq, [said("x")], R)
+    assert [thread is threading.current_thread() for thread in threads] == [False, on_the_loop]
+
+
 async def test_the_loop_goes_on_while_another_process_has_the_lock(path, monkeypatch):
     store = open_store(path)
     lease = await store.begin(*opening("r"))

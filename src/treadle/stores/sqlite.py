@@ -2,7 +2,7 @@
 
 A small write takes microseconds, and a thread would have to win back the GIL after each statement. So it
 commits on the event loop, unsynced, and only if the file is free. What takes time happens in threads:
-syncing the log, checkpoints, and all work that is not `quick`.
+checkpoints, all work that is not `quick`, and syncing the log, unless one run has a fast disk to itself.
 """
 
 import asyncio
@@ -31,6 +31,7 @@ _CHECKPOINT_EVERY = 250  # writes
 _READERS = 3
 _ENDINGS = ("", "-wal", "-shm", "-journal", "-engine", "-engine-wal", "-engine-shm", "-lock")
 _CROWD = 8  # live runs, from which it pays to wait for company
+_FAST = 0.002  # seconds for a sync, under which a lone run does it on the event loop
 _READ, _WRITE = "BEGIN", "BEGIN IMMEDIATE"
 _FAULTS = (sqlite3.Error, OSError, OverflowError, UnicodeError)
 _sync_data = getattr(os, "fdatasync", os.fsync)
@@ -58,12 +59,17 @@ class SQLite:
         self._groups = Groups(partial(self._inline, begin=_WRITE))
         self._flusher = Flusher(self._flush)
         self._writes = 0  # since the last checkpoint
+        self._syncs_fast = False  # the last one was, and nothing large has been written since
         on_fork(before=self._hold_closed, after_in_parent=self._let_go, after_in_child=self._let_go)
 
     async def write(self, work: Work[T], *, sync: bool = True, quick: bool = False) -> T:
         result = await self._write(work, quick)
         self._writes += 1 if quick else 10
-        if self._path and (sync or self._writes >= _CHECKPOINT_EVERY):
+        self._syncs_fast &= quick
+        checkpoint = self._writes >= _CHECKPOINT_EVERY
+        if sync and self._syncs_fast and len(self.leases.held) == 1 and not checkpoint:
+            self._sync()
+        elif self._path and (sync or checkpoint):
             await self._flusher.flushed()
         return result
 
@@ -150,8 +156,9 @@ class SQLite:
             pause = min(pause * 1.5, 0.025)
         raise StoreError(f"The store {self.name} stays locked by another process. End that, then try again.")
 
-    def _flush(self) -> None:
+    def _sync(self) -> None:
         """Syncing the log after a commit is what SQLite's `synchronous = FULL` does during one."""
+        began = time.monotonic()
         try:
             with suppress(FileNotFoundError):  # the log was checkpointed, which syncs, and removed
                 log = os.open(f"{self.name}-wal", os.O_RDWR)  # SQLite keeps no locks on this file
@@ -161,6 +168,10 @@ class SQLite:
                     os.close(log)
         except OSError as error:
             raise explain(error, self.name) from error
+        self._syncs_fast = time.monotonic() - began < _FAST
+
+    def _flush(self) -> None:
+        self._sync()
         if self._writes >= _CHECKPOINT_EVERY:
             self._writes = 0
             with self._writer.lock, suppress(sqlite3.Error):  # the log keeps everything until next time
