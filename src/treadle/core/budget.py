@@ -1,6 +1,7 @@
 """The budget is something the model can see, and the cap is a backstop (rule 4)."""
 
 import math
+from bisect import bisect_right
 
 from treadle.core.events import Noticed
 from treadle.core.outcomes import Limited
@@ -23,15 +24,19 @@ def briefing(limits: Limits) -> str:
 
 def left(state: State) -> dict[str, float]:
     """What remains of each limit that is set."""
-    task, limits = state.task, _limits(state.setup.limits)
-    used = {
-        "turns": state.turns - task.turns,
-        "tokens": state.usage.tokens - task.usage.tokens,
+    task, limits, usage = state.task, state.setup.limits, state.usage
+    rest: dict[str, float] = {}
+    if limits.turns is not None:
+        rest["turns"] = max(0, limits.turns - (state.turns - task.turns))
+    if limits.tokens is not None:
+        rest["tokens"] = max(0, limits.tokens - (usage.tokens - task.usage.tokens))
+    if limits.cost is not None:
         # A cost that has become unknown cannot be shown to be under the limit.
-        "cost": math.inf if state.usage.cost is None else state.usage.cost - (task.usage.cost or 0.0),
-        "time": state.elapsed - task.elapsed,
-    }
-    return {name: max(0, limit - used[name]) for name, limit in limits.items()}
+        cost = math.inf if usage.cost is None else usage.cost - (task.usage.cost or 0.0)
+        rest["cost"] = max(0, limits.cost - cost)
+    if limits.time is not None:
+        rest["time"] = max(0, limits.time - (state.elapsed - task.elapsed))
+    return rest
 
 
 def time_left(state: State) -> float | None:
@@ -40,20 +45,28 @@ def time_left(state: State) -> float | None:
 
 def spent(state: State) -> str | None:
     """The limit, among those that sub-agents share, of which nothing is left."""
-    return next((name for name, rest in left(state).items() if rest == 0 and name != "turns"), None)
+    for name, rest in left(state).items():
+        if rest == 0 and name != "turns":
+            return name
+    return None
 
 
 def ending(state: State) -> str | None:
     """The limit that another turn like the last would break. Time also keeps enough for summing up."""
     last, latency = state.task.last_usage, state.task.last_latency
     need = {"turns": 1, "tokens": last.tokens, "cost": last.cost or 0.0, "time": 2 * latency}
-    return next((name for name, rest in left(state).items() if rest < need[name]), None)
+    for name, rest in left(state).items():
+        if rest < need[name]:
+            return name
+    return None
 
 
 def level(state: State) -> int:
-    limits = _limits(state.setup.limits)
-    used = max([1 - rest / limits[name] for name, rest in left(state).items() if limits[name]], default=0)
-    return sum([used >= threshold for threshold in THRESHOLDS])
+    used = 0.0
+    for name, rest in left(state).items():
+        if limit := getattr(state.setup.limits, name):
+            used = max(used, 1 - rest / limit)
+    return bisect_right(THRESHOLDS, used)
 
 
 def stop(state: State) -> Step | None:

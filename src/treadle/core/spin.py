@@ -35,6 +35,8 @@ def spinning(task: Task) -> bool:
 def _cycles(recent: Sequence[int]) -> int:
     """How many times the latest short sequence of batches has occurred, back to back."""
     most = 1
+    if not recent or recent.count(recent[-1]) == 1:
+        return most
     for period in range(1, LONGEST_CYCLE + 1):
         length = period
         while length < len(recent) and recent[-1 - length] == recent[-1 - length + period]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import cache
 from urllib.parse import quote
 
 from treadle.core.messages import Media, View
@@ -11,6 +12,7 @@ from treadle.models.wire import IMAGES, PDF, Json, Target, base64
 _OWN = re.compile(r"(ft:)?(gpt-(?!oss)|chatgpt|o\d)")
 
 
+@cache
 def is_openai(target: Target) -> bool:
     """Whether OpenAI's own rules apply, rather than a compatible server's."""
     return target.provider.startswith("azure") or bool(_OWN.match(target.model))

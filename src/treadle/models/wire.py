@@ -41,7 +41,7 @@ IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 BLANK = "(empty)"  # providers reject empty text
 
 _NAME = re.compile(r"[A-Za-z0-9_-]+")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_SURROGATE = "[\ud800-\udfff]"
 _OBJECT = msgspec.json.Decoder(Json)
 
 
@@ -137,13 +137,13 @@ def paused(view: View) -> tuple[Message, ...]:
 
 def resumed(target: Target, view: View, message: Callable[[Target, Message], list[Json]]) -> list[Json]:
     """The end of a request whose last reply was paused in a way that this wire cannot continue."""
-    pieces = paused(view)
-    ending = (*pieces, User((Text("Continue."),))) if pieces else ()
-    return [item for piece in ending for item in message(target, piece)]
+    if not (pieces := paused(view)):
+        return []
+    return [item for piece in (*pieces, User((Text("Continue."),))) for item in message(target, piece)]
 
 
 def body(
-    head: Json, view: View, key: str, known: History, before: Iterable[Json] = (), after: Iterable[Json] = ()
+    head: Json, view: View, key: str, known: History, before: Sequence[Json] = (), after: Sequence[Json] = ()
 ) -> bytes:
     """The messages go last, so that each request extends the one before it (rule 7)."""
     fields = merged(head, view.settings.extra)
@@ -169,8 +169,8 @@ def present(fields: Json) -> Json:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _items(items: Iterable[Json]) -> bytes:
-    return b"".join([b"," + dumps(item) for item in items])
+def _items(items: Sequence[Json]) -> bytes:
+    return b"," + dumps(items)[1:-1] if items else b""
 
 
 def dumps(value: object) -> bytes:
@@ -185,7 +185,7 @@ def _plain(raw: msgspec.Raw) -> object:
 
 
 def _mended(text: str) -> bytes:
-    return _SURROGATE.sub("\ufffd", text).encode()
+    return re.sub(_SURROGATE, "\ufffd", text).encode()
 
 
 def loads(decoder: msgspec.json.Decoder[T], data: bytes) -> T:

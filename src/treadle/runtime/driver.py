@@ -41,7 +41,7 @@ class Driver:
         self._kit: Kit | None = None
         self._setup: Setup | None = None  # the kit's, as last compared with the journal's
         self._calls: set[asyncio.Task[None]] = set()
-        self._stirred = asyncio.Event()  # a call ended, or mail came
+        self._stirred = asyncio.Event()  # a call ended, mail came, or the driver was interrupted
         self._waiting: asyncio.Timeout | None = None  # the wait that `_interrupt` cuts short
         self._for_person = False  # any mail ends that wait, and not only a cancel
         self._aborted = False  # `drive` itself was cancelled
@@ -137,10 +137,10 @@ class Driver:
                         journal.record(ruling)
             case steps.Execute(calls):
                 await self._start(calls, kit)
+                await self._join()
             case steps.Join():
                 await journal.commit()
-                if not journal.mail:
-                    await self._interruptibly(self._stirred.wait())
+                await self._join()
             case steps.AskModel() | steps.Compact() | steps.SumUp() | steps.Check():
                 await journal.commit()
                 if not journal.mail:
@@ -175,11 +175,16 @@ class Driver:
             self._calls.add(task)
             task.add_done_callback(self._call_ended)
 
+    async def _join(self) -> None:
+        if not self.journal.mail:
+            await self._stirred.wait()
+        self._raise_faults()
+
     def _call_ended(self, task: "asyncio.Task[None]") -> None:
         if task.cancelled() or task.exception() is None:
             self._calls.discard(task)
         else:
-            self._interrupt()  # a fault of the store, not of the tool: `_interruptibly` raises it
+            self._interrupt()  # a fault of the store, not of the tool, for `_raise_faults`
         self._stirred.set()
 
     async def _ask(self, requests: tuple[Request, ...]) -> bool:
@@ -257,17 +262,21 @@ class Driver:
                 raise
         finally:
             self._waiting = None
+        self._raise_faults()
+        return result
+
+    def _raise_faults(self) -> None:
         for task in (*self._calls, *self._fetches):
             if task.done() and not task.cancelled():
                 task.result()
         if not self.journal.held:
             raise RunLost(f"The journal of run {self.state.run} could not be written, so its driver stopped.")
-        return result
 
     def _told_to_stop(self) -> bool:
         return self._aborted or self.journal.has_cancel()
 
     def _interrupt(self) -> None:
+        self._stirred.set()
         if self._waiting is not None and not self._waiting.expired():
             self._waiting.reschedule(0)
 

@@ -116,9 +116,10 @@ class Equipment:
                 driver.journal.record(Noted("warning", warning))
 
     def setup(self) -> Setup:
-        if any(box.tools is not offered for box, offered in zip(self._boxes, self._offered, strict=True)):
-            self._offered = [box.tools for box in self._boxes]
-            self._tools, self._setup = self._assemble()
+        for index, box in enumerate(self._boxes):
+            if box.tools is not self._offered[index]:
+                self._offered = [each.tools for each in self._boxes]
+                self._tools, self._setup = self._assemble()
         return self._setup
 
     def _assemble(self) -> tuple[dict[str, Tool], Setup]:

@@ -17,7 +17,7 @@ from treadle.tools.python import build_tool
 _BUDGET = 16_000  # bytes of definitions
 _WRAPPING = 80  # bytes that a provider's format adds to each
 _MAX_FOUND = 10
-_FILLER = re.compile("a|an|and|for|from|i|in|is|it|me|my|of|on|or|that|the|this|to|tool|with")
+_FILLER = "a|an|and|for|from|i|in|is|it|me|my|of|on|or|that|the|this|to|tool|with"
 
 
 def defer(tools: Sequence[Tool], window: int | None) -> Sequence[Tool]:
@@ -117,7 +117,7 @@ class _Index:
 
 def _words(text: str) -> list[str]:
     words = re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
-    return [_stem(word) for word in words if not _FILLER.fullmatch(word)]
+    return [_stem(word) for word in words if not re.fullmatch(_FILLER, word)]
 
 
 def _stem(word: str) -> str:

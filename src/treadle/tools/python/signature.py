@@ -174,13 +174,15 @@ def _annotations(parameter: inspect.Parameter, hint: Any, notes: dict[str, str])
 
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
     """The description, and what is said of each parameter."""
-    if not _PARAMETER_DOCS.search(text):
+    if not (marks := [mark.strip() for mark, _ in _PARAMETER_DOCS.findall(text)]):
         return text, {}
-    import docstring_parser
+    from docstring_parser import DocstringStyle, ParseError, parse
 
+    # Trying every style is slow the first time.
+    style = DocstringStyle.GOOGLE if marks == ["Args:"] else DocstringStyle.AUTO
     try:
-        parsed = docstring_parser.parse("\n" + text)  # the parser dedents all but the first line
-    except docstring_parser.ParseError:
+        parsed = parse("\n" + text, style)  # the parser dedents all but the first line
+    except ParseError:
         return text, {}
     notes = {p.arg_name: " ".join((p.description or "").split()) for p in parsed.params}
     rest = [
