@@ -8,7 +8,7 @@ from treadle.core import words
 from treadle.core.ledger import SHARES, Entry
 
 MOST_COLUMNS = 48  # beyond this, a column stands for several turns
-FEWEST_SLOTS = 8  # so that one turn is not a wall
+FEWEST_SLOTS = 6  # so that one turn is not a wall
 
 
 class Piece(NamedTuple):

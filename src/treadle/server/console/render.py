@@ -113,6 +113,15 @@ def compact(number: float) -> str:
     return f"{number:.0f}"
 
 
+def cap(cost: float) -> str:
+    return f"${cost:,.2f}" if cost == round(cost, 2) else words.money(cost)
+
+
+def period(seconds: float) -> str:
+    """A span that a person chose, and so is round."""
+    return re.sub(r"(\.0(?=s)|(?<=[dhm])00[hms])", "", words.span_of(seconds))
+
+
 def when(at: float, relative: bool = True) -> Markup:
     """The script keeps a relative time fresh, and gives the exact one in the reader's zone."""
     try:
@@ -154,7 +163,21 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    own = exact, has_hidden, diff, argument, arguments, gist, headline, compact, when, standing, shorten
+    own = (
+        exact,
+        has_hidden,
+        diff,
+        argument,
+        arguments,
+        gist,
+        headline,
+        compact,
+        cap,
+        period,
+        when,
+        standing,
+        shorten,
+    )
     shared = words.money, words.span_of, words.content
     environment.filters.update({each.__name__: each for each in (*own, *shared)}, counted=words.count)
     environment.globals["STOPS"] = words.STOPS

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from treadle.core import words
 from treadle.core.outcomes import Done, Waiting
 from treadle.core.summary import Summary
+from treadle.core.text import shorten
 
 NAMES = ("running", "waiting", "done", "failed", "incomplete", "limit", "refused", "cancelled")
 
@@ -48,11 +48,12 @@ def standing(summary: Summary, driven: bool = True) -> Standing:
         case None:
             detail = "It goes on when a service has room for it, or with `treadle resume`."
             return Standing("running", "Nothing is driving this run now", detail)
-        case Done():
-            return Standing("done", "Finished with an answer", "")
+        case Done(output):
+            return Standing(
+                "done", "Finished with an answer", shorten(output, 160) if isinstance(output, str) else ""
+            )
         case Waiting(requests=requests):
-            detail = f"It goes on when {words.count(len(requests), 'request')} " if requests else ""
-            detail += detail and ("is decided." if len(requests) == 1 else "are decided.")
+            detail = f"It goes on once its {'requests are' if len(requests) > 1 else 'request is'} decided."
             return Standing("waiting", "Waiting for a person", detail)
         case outcome:
             headline = _REASONS.get((outcome.name, outcome.reason or ""), _OUTCOMES[outcome.name])

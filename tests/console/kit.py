@@ -1,0 +1,58 @@
+"""A console on a loopback port, and a client that fills in its forms."""
+
+import asyncio
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx2
+import uvicorn
+from starlette.applications import Starlette
+from starlette.routing import Mount
+from support.service import PATIENCE, TOKEN
+
+from treadle.server import create_app, running
+
+# Without these, Chromium calls home.
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+def finish(coroutine):
+    """In a thread, because Playwright has an event loop running in this one."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, coroutine).result()
+
+
+@contextmanager
+def mounted(service, prefix="/ops/agents"):
+    """The console under a prefix of another app. The service records, and drives nothing."""
+    app = Starlette(routes=[Mount(prefix, create_app(service))])
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+    with running.listen("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}"
+        finally:
+            service.leave()
+            server.should_exit = True
+            thread.join()
+
+
+class Person(httpx2.Client):
+    def __init__(self, url, token=TOKEN):
+        super().__init__(base_url=url, timeout=PATIENCE, trust_env=False, verify=False)
+        if token:
+            page = self.get("/", params={"token": token}, follow_redirects=True)
+            self.form_key = re.search(r'name="form_key" value="(\w+)"', page.text)[1]
+
+    def submit(self, path, **fields):
+        return self.post(path, data={"form_key": self.form_key, **fields})
