@@ -98,7 +98,8 @@ class Agent(Generic[T]):
             object.__setattr__(self, name, value)
         object.__setattr__(self, "parts", parts_of(self))
         object.__setattr__(self, "duties", duties_of(self))
-        secrets = [secret for holder in (self, self.duties, *self.parts.team) for secret in holder.secrets]
+        secrets = [*self.secrets, *self.duties.secrets]
+        secrets += [secret for member in self.parts.team for secret in member.secrets]
         object.__setattr__(self, "secrets", tuple(dict.fromkeys(secrets)))
 
     @staticmethod
