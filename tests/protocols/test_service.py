@@ -18,6 +18,12 @@ from support.otlp import Receiver
 from support.service import TOKEN, Process, wait_for
 from support.wire import Wire
 
+from treadle import Agent
+from treadle.harness.access import OWNER
+from treadle.harness.errors import Unavailable
+from treadle.harness.service import Service
+from treadle.server.protocols.desks import ServiceDesk
+
 HERE = Path(__file__).parent
 AG_UI = HERE.parents[1] / ".ci" / "cache" / "ag-ui"
 STARTER, READER = "starter-token", "reader-token"
@@ -140,6 +146,18 @@ async def test_a_run_of_the_service_joins_its_callers_trace(service):
         (parent, "waiting"),
         (parent, "done"),
     ]
+
+
+async def test_a_service_that_is_stopping_never_passes_an_old_answer_off_as_new(project):
+    agent = Agent.load(project.file)
+    done = await agent.run("first", store=project.store)
+    service = Service([agent], store=project.store)  # with no worker, so the message stays unheard
+    work = asyncio.create_task(ServiceDesk(service, OWNER).work(agent, done.run, "second", None, None))
+    while not await service.store.due():
+        await asyncio.sleep(0.02)
+    service.leave()
+    with pytest.raises(Unavailable, match="goes on when it is back"):
+        await work
 
 
 @pytest.mark.parametrize("route", ["/mcp", "/ag-ui/clerk"])

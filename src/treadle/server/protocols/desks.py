@@ -17,6 +17,7 @@ from treadle.runtime.agent import Agent
 from treadle.runtime.host import Ask, Host, Update
 from treadle.runtime.prompts import Prompt, content_of
 from treadle.runtime.runs import Runs
+from treadle.stores import glances
 
 if TYPE_CHECKING:
     from treadle.harness.access import Caller
@@ -163,10 +164,11 @@ class ServiceDesk:
 
     async def outcome(self, run: str) -> Outcome[Any] | None:
         """None if the run has been taken up again."""
-        outcome = (await self.summary(run)).outcome
-        if outcome is None and self._service.host.leaving:
-            raise Unavailable(f"The service is stopping. Run {run} goes on when it is back.")
-        return outcome
+        if self._service.host.leaving:  # an outcome with mail behind it answers an earlier message
+            _, resting = await self._service.store.database.read(lambda link: glances.standing(link, run))
+            if not resting:
+                raise Unavailable(f"The service is stopping. Run {run} goes on when it is back.")
+        return (await self.summary(run)).outcome
 
     @asynccontextmanager
     async def attending(self, run: str) -> AsyncIterator[None]:

@@ -15,6 +15,7 @@ from treadle.server.protocols.mcp_server import server_for
 from treadle.server.web import LARGEST_BODY
 
 MOST_SESSIONS = 1000  # of one token
+FAREWELL = 1.5  # seconds for open calls to say that the service is stopping
 
 
 class Endpoint(Response):
@@ -36,6 +37,7 @@ class Endpoint(Response):
             self._ready.set()
             while not service.host.leaving:
                 await asyncio.sleep(0.5)
+            await asyncio.sleep(FAREWELL)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._ready.wait()
