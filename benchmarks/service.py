@@ -5,6 +5,7 @@ python benchmarks/service.py [concurrent] [parked] [webhooks]
 
 import asyncio
 import json
+import os
 import re
 import resource
 import statistics
@@ -61,6 +62,11 @@ def serving(folder):
 
 def megabytes(service, field="VmRSS"):
     return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{service.pid}/status").read_text())[1]) / 1024
+
+
+def cpu(service):
+    ticks = Path(f"/proc/{service.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
 def metric(service, name):
@@ -132,7 +138,7 @@ def webhooks(folder, rate=200, seconds=10):
             return await asyncio.gather(*map(send, range(rate * seconds))), time.monotonic() - began
 
     with serving(folder) as service:
-        began = time.monotonic()
+        began, used = time.monotonic(), cpu(service)
         replies, took = asyncio.run(burst(f"{service.url}/hooks/in"))
         accepted = sum(status == 202 for status, _ in replies)
         waits = statistics.quantiles([wait * 1000 for _, wait in replies], n=100)
@@ -141,6 +147,7 @@ def webhooks(folder, rate=200, seconds=10):
             end=" ",
         )
         print(f"median {waits[49]:.0f} ms, 99th percentile {waits[98]:.0f} ms")
+        print(f"the service used {cpu(service) - used:.1f} s of CPU meanwhile")
         wait_for(
             lambda: metric(service, 'outcomes_total{agent="a",outcome="done"') > accepted, "the end", 900
         )

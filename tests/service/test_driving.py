@@ -7,7 +7,8 @@ from fastapi import FastAPI
 from service.kit import client, front, listed, reaches, start, until, working
 from support.service import TOKEN
 
-from treadle import Agent, ConfigError, Runs, Service, create_app, events
+from treadle import Agent, ConfigError, Runs, Service, create_app, events, tool
+from treadle.runtime import launch
 
 pytestmark = pytest.mark.usefixtures("wire")
 
@@ -104,3 +105,26 @@ async def test_streams_are_bounded():
     for stream in streams:
         await stream.aclose()
     await service.follow(run)
+
+
+async def test_a_run_that_no_driver_survives_is_stopped():
+    entered = asyncio.Event()
+
+    @tool(idempotent=True)
+    async def deadly() -> str:
+        entered.set()
+        await asyncio.Future()
+
+    agent = Agent(tools=[deadly])
+    run = await start(front(agent), prompt="call deadly")
+    for _ in range(11):
+        host = launch.host_for({})
+        driver = asyncio.create_task(launch.resume(host, agent, run))
+        await entered.wait()
+        entered.clear()
+        host.leaving = True  # so the journal is left as a crash would leave it
+        driver.cancel()
+        await asyncio.wait([driver])
+    async with working(agent) as http:
+        await reaches(http, run, "failed", reason="crash_loop")
+    assert not entered.is_set()

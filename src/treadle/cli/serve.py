@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -51,16 +51,15 @@ def serve(host: str, port: int, **options: Any) -> None:
 
     With no agents, it serves the console for the store. Logs go to standard error.
     """
-    import asyncio
-
     from treadle.server import create_app, running
 
     with running.listen(host, port) as listener:
-        service = _service(**options | {"url": options["url"] or _address(listener)})
+        options["url"] = options["url"] or _address(listener)
+        service = _service(**options)
         # A token that came from the environment is a secret, and this line may end up in a log.
         query = "" if os.environ.get("TREADLE_TOKEN", "").strip() else f"?token={quote(service.token)}"
         line = f"Serving {_names(service)}. Console: {_address(listener)}/{query}\n"
-        asyncio.run(running.run(service, create_app(service), listener, lambda: output.write(line)))
+        _run(running.run(service, create_app(service), listener, lambda: output.write(line)))
 
 
 @click.command()
@@ -71,8 +70,6 @@ def worker(host: str, port: int | None, **options: Any) -> None:
 
     Start as many as you like on one store, each with the same agents.
     """
-    import asyncio
-
     from treadle.server import app, running
 
     listener = None if port is None else running.listen(host, port)
@@ -80,7 +77,7 @@ def worker(host: str, port: int | None, **options: Any) -> None:
     if not service.roster.agents:
         raise ConfigError("A worker needs agents. Name their files or folder: treadle worker agents/")
     line = f"Working on {_names(service)}.{f' Health: {_address(listener)}/healthz' if listener else ''}\n"
-    asyncio.run(running.run(service, app.bare_app(service), listener, lambda: output.write(line)))
+    _run(running.run(service, app.bare_app(service), listener, lambda: output.write(line)))
 
 
 def _service(agents: tuple[str, ...], tokens: Path | None, **options: Any) -> "Service":
@@ -95,6 +92,17 @@ def _service(agents: tuple[str, ...], tokens: Path | None, **options: Any) -> "S
         raise ConfigError("\n".join(errors) or f"There is no agent file (*.md) in {', '.join(agents)}.")
     logs.show(sys.stderr, service.host.scrub)
     return service
+
+
+def _run(service: Coroutine[Any, Any, None]) -> None:
+    import asyncio
+    import threading
+
+    asyncio.run(service)
+    # Python waits for the engine's threads as it exits, and they wait for a lost database for ever.
+    deadline = threading.Timer(10, os._exit, [0])
+    deadline.daemon = True
+    deadline.start()
 
 
 def _names(service: "Service") -> str:

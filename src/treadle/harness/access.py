@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -18,6 +18,7 @@ from treadle.tools.box import listed
 
 Scope = Literal["read", "start", "decide", "manage"]
 SCOPES: tuple[Scope, ...] = get_args(Scope)
+_SPELLING = re.compile(r"[!-~]+")
 
 
 class Caller(Struct, frozen=True):
@@ -68,8 +69,14 @@ class Tokens:
             raise Unauthenticated("The token is missing or wrong. Send: Authorization: Bearer TOKEN")
         return self.callers[matches.index(True)]
 
-
-_SPELLING = re.compile(r"[!-~]+")
+    def strangers(self, agents: Collection[str]) -> list[str]:
+        """A warning for each agent that a token names and that is not among these."""
+        return [
+            f"The token '{caller.name}' names agent '{name}', which is not served.{suggest(name, agents)}"
+            for caller in self.callers
+            for name in caller.agents
+            if name not in agents
+        ]
 
 
 def read_tokens(path: Path) -> dict[str, Any]:

@@ -63,11 +63,14 @@ async def admit(station: Station, message: Message) -> str:
             arrivals.add(connection, run, said)
         return None
 
+    station.admitting += 1
     try:
         earlier = await station.database.write(record, quick=True)
     except Rejected as rejection:
         rejection.run = await refuse(station, message, str(rejection))
         raise
+    finally:
+        station.admitting -= 1
     if earlier is None:
         station.metrics.accepted.labels(agent.name, message.labels["trigger"]).inc()
         logs.info("run.accepted", run=run, agent=agent.name, trigger=message.labels["trigger"])

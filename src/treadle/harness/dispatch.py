@@ -20,8 +20,8 @@ Due = tuple[Job, float]  # with its time; for a run, when it last changed
 
 
 class Dispatcher:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, station: Station, engine: Engine) -> None:
+        self._station, self._engine = station, engine
         self._offers: dict[Due, tuple[float, float]] = {}  # when to offer it again, and the pause before that
 
     async def offer(self, due: Iterable[Due]) -> None:
@@ -29,6 +29,7 @@ class Dispatcher:
         self._offers = {each: self._offers.get(each, (0.0, 0.025)) for each in due}
         for (job, at), (again, pause) in list(self._offers.items()):
             if again <= time.monotonic():
+                await self._station.give_way()
                 taken = await self._engine.submit(job, 0 if job.kind == "run" else at - time.time())
                 # A job that was not taken is another worker's, or its last round has only just ended.
                 pause = AGAIN if taken else min(pause * 2, AGAIN)

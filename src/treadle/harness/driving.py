@@ -1,12 +1,14 @@
 """Drive one run for the service. A job may come twice or late, so the run says if it needs a driver."""
 
 import time
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
 from treadle.core.errors import NotFound, RunBusy, RunLost, StoreError, TreadleError
-from treadle.core.events import Resumed, Stopped
+from treadle.core.events import CallFinished, Charged, Event, Replied, Resumed, Stopped
 from treadle.core.outcomes import Failed, NotDone, Refused, Waiting
 from treadle.core.setup import Setup
 from treadle.harness import admission, logs
@@ -18,6 +20,8 @@ from treadle.runtime.driver import Driver
 from treadle.runtime.host import Left
 from treadle.runtime.journal import Journal
 from treadle.tools.threads import in_thread
+
+MOST_STALLS = 10
 
 
 async def drive(station: Station, agent: Agent[Any], run: str) -> None:
@@ -50,9 +54,17 @@ def _needs_a_driver(journal: Journal) -> bool:
 
 async def _drive(station: Station, agent: Agent[Any], journal: Journal) -> None:
     state, rate = journal.state, agent.duties.rate
-    if rate.daily_cost is not None and state.setup == Setup() and state.outcome is None:
-        # It has not begun, and the cap may have been reached while it waited its turn.
+    begun = state.setup != Setup()
+    if not begun and state.outcome is None and rate.daily_cost is not None:
+        # The cap may have been reached while it waited its turn.
         await station.database.read(lambda connection: admission.check_spend(connection, rate, agent.name))
+    if begun and state.outcome is None and _stalls(await station.host.store.events(state.run)) >= MOST_STALLS:
+        why = (
+            f"{MOST_STALLS} drivers in a row ended before the run got further, so one of its tools may be "
+            f"killing them. Look at that. Then: treadle resume {state.run}"
+        )
+        await _stop(journal, Failed("crash_loop", why))
+        return
     if (
         (origin := state.setup.origin) is not None
         and origin != agent.origin
@@ -61,6 +73,13 @@ async def _drive(station: Station, agent: Agent[Any], journal: Journal) -> None:
         agent = await in_thread(agent_file.load, origin)  # begun on the command line, with its own options
     with station.metrics.driving.track_inprogress(), station.metrics.seconds.labels(agent.name).time():
         await Driver(journal, agent).drive()
+
+
+def _stalls(events: Sequence[Event]) -> int:
+    """How many drivers have taken the run since it last moved."""
+    moved = (Replied, CallFinished, Charged, Stopped)
+    lately = takewhile(lambda event: not isinstance(event, moved), reversed(events))
+    return sum(isinstance(event, Resumed) for event in lately)
 
 
 def _failure(error: Exception, run: str) -> NotDone:

@@ -1,7 +1,10 @@
 """What the harness needs from an engine: queues, timers and recovery. No run's state is kept there."""
 
+import os
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
+
+from treadle.stores.store import SqlStore
 
 Kind = Literal["run", "timer", "delivery"]
 
@@ -46,3 +49,11 @@ class Engine(Protocol):
 
     async def stop(self) -> None:
         """Take no more jobs. Those in hand stay this worker's until it is found dead."""
+
+
+def location(store: SqlStore, named: str | os.PathLike[str] | None) -> str | None:
+    """Where the engine keeps its queues: beside a SQLite file, in the same PostgreSQL, or nowhere lasting."""
+    if store.files:
+        return f"{store.files[0]}-engine"
+    _, is_url, rest = os.fspath(named or os.environ["TREADLE_STORE"]).partition("://")
+    return f"postgresql://{rest}" if is_url else None

@@ -6,7 +6,6 @@ import re
 import secrets
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Self
-from urllib.parse import unquote, urlsplit
 
 from msgspec.structs import replace
 
@@ -16,8 +15,7 @@ from treadle.core.events import Event, Started
 from treadle.core.outcomes import Decision, Request
 from treadle.core.ports.store import Query
 from treadle.core.summary import Summary
-from treadle.core.text import suggest
-from treadle.harness import admission, delivery, logs, overview, payloads, triggers
+from treadle.harness import admission, delivery, engine, logs, overview, payloads, triggers
 from treadle.harness.access import OWNER, Caller, Scope, Tokens
 from treadle.harness.admission import Message
 from treadle.harness.errors import Forbidden, Unavailable
@@ -64,20 +62,14 @@ class Service:
         self._station = Station(self.roster, self.host, self.store.database, self.url)
         self._followers = Followers(self._station)
         self._runs = Runs(self.store)
-        self._engine = self._engine_location(store)
+        self._engine = engine.location(self.store, store)
         self._worker: Worker | None = None
         self._concurrency, self._drain, self._hurry = concurrency, drain, asyncio.Event()
         self.host.watchers += [self._followers.watch, self._station.metrics.watch]
-        self.host.scrub.add(self.tokens.secrets)
+        password = "" if self.store.files else urlsplit(self._engine or "").password or ""
+        self.host.scrub.add([*self.tokens.secrets, password, unquote(password)])
         for agent in self.roster.agents.values():
             self.host.scrub.add(agent.secrets)
-
-    def _engine_location(self, store: str | os.PathLike[str] | None) -> str | None:
-        if self.store.files or self.store.database.name == ":memory:":
-            return f"{self.store.files[0]}-engine" if self.store.files else None
-        url = "postgresql://" + os.fspath(store or os.environ["TREADLE_STORE"]).partition("://")[2]
-        self.host.scrub.add([password := urlsplit(url).password or "", unquote(password)])
-        return url
 
     # Lifetime
 
@@ -87,7 +79,7 @@ class Service:
         await self._station.database.read(lambda connection: None)  # a store that cannot be used says so now
         for broken in self.roster.broken:
             logs.error("agent.broken", file=broken.file, error=self.host.scrub(broken.error))
-        for warning in [*self.roster.warnings, *self._idle_grants()]:
+        for warning in [*self.roster.warnings, *self.tokens.strangers(self.roster.agents)]:
             logs.warning("agent.warning", warning=warning)
         if self.roster.agents:
             worker = Worker(self._station, self._engine, self._concurrency)
@@ -123,15 +115,6 @@ class Service:
     def authenticate(self, token: str | None) -> Caller:
         """Raises `Unauthenticated`."""
         return self.tokens.authenticate(token)
-
-    def _idle_grants(self) -> list[str]:
-        known = self.roster.agents
-        return [
-            f"The token '{caller.name}' names agent '{name}', which is not served here.{suggest(name, known)}"
-            for caller in self.tokens.callers
-            for name in caller.agents
-            if name not in known
-        ]
 
     # Starting. Each returns once the work is on disk, and raises `Rejected` if admission says no.
 

@@ -8,6 +8,8 @@ from treadle.harness.roster import Roster
 from treadle.runtime.host import Host
 from treadle.stores.database import Database
 
+CROWD = 3
+
 
 @dataclass
 class Station:
@@ -17,6 +19,14 @@ class Station:
     url: str | None = None  # the console's, for links in notices
     metrics: Metrics = field(default_factory=Metrics)
     bells: list[asyncio.Event] = field(default_factory=list)
+    admitting: int = 0  # messages that are being recorded
+
+    async def give_way(self) -> None:
+        """A sender cannot wait and a recorded run can, so in a burst the work slows to a trickle."""
+        for _ in range(25):
+            if self.admitting < CROWD:
+                return
+            await asyncio.sleep(0.02)
 
     def stir(self) -> None:
         """There is new work in the store. A worker would find it anyway, a moment later."""

@@ -76,7 +76,7 @@ class Worker:
 
     async def _work(self) -> None:
         engine = await self._start_engine()
-        runs, chores = Dispatcher(engine), Dispatcher(engine)
+        runs, chores = Dispatcher(self._station, engine), Dispatcher(self._station, engine)
 
         async def hand_runs() -> None:
             await runs.offer(await dispatch.due_runs(self._station))
@@ -120,6 +120,7 @@ class Worker:
         self._station.bells.append(bell := asyncio.Event())
         try:
             while True:
+                await self._station.give_way()
                 bell.clear()
                 with _surviving(step.__name__):
                     await step()

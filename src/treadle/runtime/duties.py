@@ -208,8 +208,9 @@ def next_run(value: object) -> NextRun | None:
 
 def _one_of(kinds: Mapping[str, type[R]], entry: object, key: str) -> R:
     """The record that an entry's keys name. No message quotes a value, which may be a secret."""
-    if isinstance(entry, tuple(kinds.values())):
-        return entry
+    for kind in kinds.values():
+        if isinstance(entry, kind):
+            return entry
     given = dict(entry) if isinstance(entry, Mapping) else {}
     named = [name for name in kinds if name in given]
     if len(named) != 1:

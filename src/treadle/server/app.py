@@ -43,10 +43,11 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def bare_app(service: Service, **options: Any) -> FastAPI:
+def bare_app(service: Service, openapi_url: str | None = None, **options: Any) -> FastAPI:
     """Health and metrics alone, as a worker offers them."""
     app = FastAPI(
-        **{"openapi_url": None, **options},
+        **options,
+        openapi_url=openapi_url,
         title="Treadle",
         version=version("treadle"),
         docs_url=None,  # those pages load scripts from a CDN

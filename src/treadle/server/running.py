@@ -4,6 +4,7 @@ import asyncio
 import errno
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -26,7 +27,7 @@ class _Server(uvicorn.Server):
 def listen(host: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address[:2], family=family, backlog=CONNECTIONS)  # type: ignore[arg-type]
+        listener = socket.create_server(address[:2], family=family, backlog=CONNECTIONS)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise ConfigError(
@@ -44,6 +45,7 @@ async def run(
 ) -> None:
     """Until SIGTERM or Ctrl-C. A second one does not wait for running calls."""
     _allow_many_files()
+    sys.setswitchinterval(0.001)  # or the engine's threads hold up the loop for 5 ms at each system call
     stopping = asyncio.Event()
 
     def stop() -> None:
