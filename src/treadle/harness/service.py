@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Self
+from urllib.parse import unquote, urlsplit
 
 from msgspec.structs import replace
 
