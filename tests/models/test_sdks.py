@@ -34,7 +34,8 @@ from treadle.core.messages import (
     User,
     View,
 )
-from treadle.models import anthropic_reader, chat_reader, gemini_reader, raw_request, responses_reader
+from treadle.models import raw_request
+from treadle.models.wires import anthropic_reader, chat_reader, gemini_reader, responses_reader
 
 MODELS = {
     "openai-chat:gpt-5": "chat",

@@ -13,8 +13,9 @@ from support.wire_views import answered, ask, question
 
 from treadle.core.errors import ModelError
 from treadle.core.messages import Opaque, Settings, Thought
-from treadle.models import anthropic, chat, gemini, responses, sse
-from treadle.models.wire import Target
+from treadle.models import sse
+from treadle.models.wires import anthropic, chat, gemini, responses
+from treadle.models.wires.wire import Target
 
 WIRES = {"chat": chat, "anthropic": anthropic, "responses": responses, "gemini": gemini}
 CHAT = MODELS["chat"]

@@ -93,7 +93,9 @@ def one_life(context, seconds, *arguments):
 def kill_repeatedly(kills, folder, seed=0):
     rng, tally, window = random.Random(seed), Tally(), None
     context = multiprocessing.get_context("forkserver")  # real processes, without the time to import
-    context.set_forkserver_preload(["treadle.runtime.agent", "treadle.runtime.runs", "treadle.models.chat"])
+    context.set_forkserver_preload(
+        ["treadle.runtime.agent", "treadle.runtime.runs", "treadle.models.wires.chat"]
+    )
     with Wire(script) as wire:
         environment = wire.env | {"TREADLE_STORE": str(Path(folder, "journal.db"))}
         while tally.kills < kills:

@@ -1,4 +1,4 @@
-"""Models: one file for each wire protocol, over shared addressing, HTTP and retries."""
+"""Models: from a spelling to a reply, through retries, fallback, HTTP and one of the `wires`."""
 
 from treadle.models.prices import Price
 from treadle.models.router import Router

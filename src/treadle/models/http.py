@@ -18,7 +18,7 @@ from treadle.core.text import shorten
 from treadle.models import faults, pool
 from treadle.models.providers import Endpoint, number
 from treadle.models.sse import Events
-from treadle.models.wire import Reader
+from treadle.models.wires.wire import Reader
 
 _MAX_SHORT = 2**16  # bytes that are read of a body that is not a reply
 _DRAIN = 0.25  # seconds to wait for the end of a finished body, so that its connection can be used again

@@ -15,7 +15,7 @@ from treadle.core.ports.model import Emit
 from treadle.models import faults
 from treadle.models.prices import FREE, Listing
 from treadle.models.remote import Remote
-from treadle.models.wire import dumps
+from treadle.models.wires.wire import dumps
 
 _LEAST_WINDOW = 2048  # a token is at least a byte, so a shorter prompt always fits
 _BYTES_PER_TOKEN = 4

@@ -9,7 +9,7 @@ from treadle.core.ports.model import Emit
 from treadle.models.faults import NotServed
 from treadle.models.prices import Listing, look_up
 from treadle.models.providers import Endpoint
-from treadle.models.wire import Target, Wire
+from treadle.models.wires.wire import Target, Wire
 
 _SHORTEST_SECRET = 8  # a placeholder such as "none" is also an ordinary word
 

@@ -12,7 +12,7 @@ from treadle.models.prices import Price
 from treadle.models.providers import PROVIDERS, Endpoint, Provider, is_loopback, locate, own_address
 from treadle.models.remote import Remote
 from treadle.models.router import Router
-from treadle.models.wire import Target, Wire
+from treadle.models.wires.wire import Target, Wire
 
 _ALIASES = {"google": "gemini", "claude": "anthropic", "hf": "huggingface"}
 _FAMILIES = {"claude": "anthropic", "gpt": "openai", "o1": "openai", "o3": "openai", "gemini": "gemini"}
@@ -76,7 +76,7 @@ def _remote(target: Target, endpoint: Endpoint) -> Remote:
 
 
 def _wire(prefix: str) -> Wire:
-    return cast(Wire, import_module(f"treadle.models.{PROVIDERS[prefix].wire}"))
+    return cast(Wire, import_module(f"treadle.models.wires.{PROVIDERS[prefix].wire}"))
 
 
 def _is_local(spelling: str) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from treadle.models import wire
-from treadle.models.wire import Json
+from treadle.models.wires import wire
+from treadle.models.wires.wire import Json
 
 
 class Function(Struct):

@@ -21,9 +21,9 @@ from treadle.core.messages import (
     User,
     View,
 )
-from treadle.models import schemas, wire
-from treadle.models.gemini_reader import NAME_PREFIX, GeminiReader
-from treadle.models.wire import Json, Target
+from treadle.models.wires import schemas, wire
+from treadle.models.wires.gemini_reader import NAME_PREFIX, GeminiReader
+from treadle.models.wires.wire import Json, Target
 
 reader = GeminiReader
 

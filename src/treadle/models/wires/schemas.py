@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from treadle.models.wire import Json
+from treadle.models.wires.wire import Json
 
 _ONE = ("items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames")
 _MANY = ("anyOf", "oneOf", "allOf", "prefixItems", "items")

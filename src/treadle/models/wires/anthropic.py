@@ -22,9 +22,9 @@ from treadle.core.messages import (
     View,
     text_of,
 )
-from treadle.models import schemas, wire
-from treadle.models.anthropic_reader import AnthropicReader
-from treadle.models.wire import Json, Target
+from treadle.models.wires import schemas, wire
+from treadle.models.wires.anthropic_reader import AnthropicReader
+from treadle.models.wires.wire import Json, Target
 
 reader = AnthropicReader
 

@@ -7,9 +7,10 @@ from msgspec import Struct
 
 from treadle.core.messages import Call, Part, Reply, Stop, Text, Thought, Usage
 from treadle.core.ports.model import Emit
-from treadle.models import chat_calls, faults, wire
-from treadle.models.chat_calls import CallDelta, Function, OpenCall
-from treadle.models.wire import Count, Draft, Json, Target
+from treadle.models import faults
+from treadle.models.wires import chat_calls, wire
+from treadle.models.wires.chat_calls import CallDelta, Function, OpenCall
+from treadle.models.wires.wire import Count, Draft, Json, Target
 
 STOPS: dict[str, Stop] = {
     "stop": "end",

@@ -7,8 +7,9 @@ from msgspec import Struct
 
 from treadle.core.messages import Call, Part, Reply, Stop, Text, Thought, Usage
 from treadle.core.ports.model import Emit
-from treadle.models import faults, wire
-from treadle.models.wire import Count, Draft, Target
+from treadle.models import faults
+from treadle.models.wires import wire
+from treadle.models.wires.wire import Count, Draft, Target
 
 NAME_PREFIX = "tool."  # goes before a name that starts with a digit or a dash; ours never hold a dot
 

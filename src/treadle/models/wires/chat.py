@@ -17,9 +17,9 @@ from treadle.core.messages import (
     View,
     text_of,
 )
-from treadle.models import openai, schemas, wire
-from treadle.models.chat_reader import ChatReader
-from treadle.models.wire import Json, Target
+from treadle.models.wires import openai, schemas, wire
+from treadle.models.wires.chat_reader import ChatReader
+from treadle.models.wires.wire import Json, Target
 
 reader = ChatReader
 

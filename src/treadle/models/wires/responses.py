@@ -14,9 +14,9 @@ from treadle.core.messages import (
     User,
     View,
 )
-from treadle.models import openai, schemas, wire
-from treadle.models.responses_reader import ResponsesReader
-from treadle.models.wire import Json, Target
+from treadle.models.wires import openai, schemas, wire
+from treadle.models.wires.responses_reader import ResponsesReader
+from treadle.models.wires.wire import Json, Target
 
 reader = ResponsesReader
 

@@ -6,8 +6,8 @@ from functools import cache
 from urllib.parse import quote
 
 from treadle.core.messages import Media, View
-from treadle.models import schemas
-from treadle.models.wire import IMAGES, PDF, Json, Target, base64
+from treadle.models.wires import schemas
+from treadle.models.wires.wire import IMAGES, PDF, Json, Target, base64
 
 _OWN = re.compile(r"(ft:)?(gpt-(?!oss)|chatgpt|o\d)")
 
