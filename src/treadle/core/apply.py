@@ -29,14 +29,16 @@ from treadle.core.text import shorten
 def apply(state: State, event: e.Event) -> None:
     if (why := objection(state, event)) is not None:
         raise JournalError(f"Run {state.run}, event {state.seq + 1} ({type(event).__name__}): {why}.")
-    gap = max(0.0, event.at - state.now)
+    kind, gap = type(event), 0.0
+    if event.at > state.now:
+        gap, state.now = event.at - state.now, event.at
     if not _ends_a_wait(event):
         state.elapsed += gap
-    if isinstance(event, e.Replied):
+    if kind is e.Replied:
         state.task.last_latency = gap
-    state.seq, state.now = state.seq + 1, max(state.now, event.at)
-    _TRANSITIONS[type(event)](state, event)
-    if not isinstance(event, _STANDSTILL):
+    state.seq += 1
+    _TRANSITIONS[kind](state, event)
+    if kind not in _STANDSTILL:
         state.prior = None
 
 
@@ -61,14 +63,13 @@ def unfold(events: Sequence[e.Event]) -> Iterator[tuple[State, e.Event]]:
         apply(state, event)
 
 
-_STANDSTILL = (e.Stopped, e.Resumed, e.Forked, e.Configured, e.Noted, e.Woken, e.Charged)
+_STANDSTILL = {e.Stopped, e.Resumed, e.Forked, e.Configured, e.Noted, e.Woken, e.Charged}
+_AFTER_A_WAIT = {e.Resumed, e.Decided, e.Woken}
 
 
 def _ends_a_wait(event: e.Event) -> bool:
     """Time with no driver, or spent waiting for a person, is not the run's."""
-    if isinstance(event, e.Noted):
-        return event.topic == "answer"
-    return isinstance(event, (e.Resumed, e.Decided, e.Woken))
+    return event.topic == "answer" if type(event) is e.Noted else type(event) in _AFTER_A_WAIT
 
 
 # The run
@@ -222,7 +223,8 @@ def _replied(state: State, event: e.Replied) -> None:
     if parts := _kept(reply):
         _add(state, Assistant(parts))
     if calls := [part for part in parts if isinstance(part, Call)]:
-        _forgive_replies(task)
+        if task.strikes:
+            _forgive_replies(task)
         _open_batch(state, calls)
         return
     state.reply = reply
@@ -278,7 +280,8 @@ def _open_batch(state: State, calls: Iterable[Call]) -> None:
     state.reply = None
     for call in calls:
         slot = state.batch[call.id] = Slot(call, state.specs.get(call.tool))
-        slot.doubtful = not slot.repeatable and any(same_call(call, other) for other in state.unknown)
+        if state.unknown and not slot.repeatable:
+            slot.doubtful = any(same_call(call, other) for other in state.unknown)
         state.call_ids.add(call.id)
 
 
@@ -362,18 +365,18 @@ def _call_finished(state: State, event: e.CallFinished) -> None:
                 task.text = post.text
     elif event.loads or slot.result is not whole:
         _load(state, event.loads if slot.result is whole else (*event.loads, RECALL))
-    if all(each.phase == "finished" for each in state.batch.values()):
+    if len(state.batch) == 1 or all(each.phase == "finished" for each in state.batch.values()):
         _close_batch(state)
 
 
 def _close_batch(state: State) -> None:
-    slots, task = list(state.batch.values()), state.task
+    slots, task = state.batch.values(), state.task
     state.batch = {}
     if state.setup.flow is None:
         results = tuple([slot.result for slot in slots if slot.result is not None])
         _add(state, Results(results))
         task.recent.append(hash(tuple([slot.fingerprint for slot in slots])))
-        task.errors = 0 if any(result.status == "ok" for result in results) else task.errors + 1
+        task.errors = 0 if "ok" in [result.status for result in results] else task.errors + 1
         task.nudged = task.nudged and spin.spinning(task)
     if state.pending:
         _hear(state)

@@ -42,11 +42,9 @@ def fitting(text: str, limit: int) -> int:
 
 
 def cleared(result: Result) -> Result:
-    stub = Text(f'[Cleared to save room. Call {RECALL} with id="{result.call.id}" to read it again.]')
-    small = all(isinstance(part, Text) for part in result.content) and len(whole_text(result)) < 2 * len(
-        stub.text
-    )
-    return result if small else replace(result, content=(stub,))
+    stub = f'[Cleared to save room. Call {RECALL} with id="{result.call.id}" to read it again.]'
+    small = len(whole_text(result)) < 2 * len(stub) and Media not in map(type, result.content)
+    return result if small else replace(result, content=(Text(stub),))
 
 
 def whole_text(result: Result) -> str:

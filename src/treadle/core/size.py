@@ -1,6 +1,6 @@
 """How many tokens a view takes. The estimate is rough, and reported usage corrects it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import msgspec
 
@@ -85,14 +85,9 @@ def prompt_was_cut(state: State, reply: Reply) -> bool:
 
 def _parts(message: Message) -> Iterable[Content | Part]:
     match message:
-        case Results():
-            return _contents(message)
         case Assistant():
             return message.parts
+        case Results():
+            return [part for result in message.results for part in result.content]
         case User():
             return message.content
-
-
-def _contents(message: Results) -> Iterator[Content]:
-    for result in message.results:
-        yield from result.content

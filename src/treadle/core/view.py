@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from treadle.core.messages import Assistant, Message, Opaque, Text, Thought, ToolSpec, User, View
+from treadle.core.messages import Assistant, Call, Message, Text, ToolSpec, User, View
 from treadle.core.state import State
 
 
@@ -40,6 +40,6 @@ def unbound(messages: Iterable[Message]) -> list[Message]:
     for message in messages:
         if not isinstance(message, Assistant):
             kept.append(message)
-        elif parts := tuple([part for part in message.parts if not isinstance(part, Opaque | Thought)]):
+        elif parts := tuple([part for part in message.parts if isinstance(part, (Text, Call))]):
             kept.append(Assistant(parts))
     return kept
