@@ -167,6 +167,26 @@ def test_a_fork_does_not_deliver_or_spend_its_past_again(tmp_path):
         assert "Spent today $2.00" in words(owner.get("/agents"))
 
 
+def test_a_sub_agents_request_is_on_the_page_of_the_run_above(owner):
+    helper = Agent(name="helper", description="Helps.", tools=["ask_human"])
+    script = call("dispatch_agent", agent="helper", task="Count."), call("ask_human", question="Up to what?")
+    outcome, _ = record(*script, agents=[helper], name="chief")
+    page = owner.get(f"/runs/{outcome.run}")
+    assert "helper asks under chief" in words(page) and "Up to what?" in words(page)
+    assert "Count." in words(owner.get(f"/runs/{outcome.requests[0].run}"))
+
+
+def test_agents_show_their_next_time_their_cap_and_broken_files(tmp_path):
+    front = "model: openai-chat:test\nbase_url: http://127.0.0.1:1\nprice: {input: 1, output: 1}\n"
+    front += "rate: {runs: 5, per: 1h, daily_cost: 2.5}\ntriggers: [{cron: '30 7 1 1 *'}]"
+    (tmp_path / "yearly.md").write_text(f"---\n{front}\n---\n")
+    (tmp_path / "broken.md").write_text("---\ntoolz: []\n---\n")
+    with mounted(Service(tmp_path, token=TOKEN)) as url:
+        page = words(Person(url).get("/agents"))
+    for expected in ("-01-01 07:30 UTC", "$0 of $2.50", "5 runs in 1h", "not being served", "toolz"):
+        assert expected in page
+
+
 def test_the_shared_file_holds_the_sub_agents_and_no_secret(monkeypatch):
     helper = Agent(name="helper", description="Helps.")
     script = call("dispatch_agent", agent="helper", task="Count."), say("It is k-3141592653."), say("Done.")

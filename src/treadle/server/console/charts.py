@@ -73,4 +73,4 @@ def _chart(entries: Sequence[Entry], stacks: list[dict[str, float]], amounts: li
 
 def _round_up(value: float) -> float:
     unit = 10.0 ** math.floor(math.log10(value))
-    return next(step * unit for step in (1, 2, 3, 4, 6, 8, 10, 20) if step * unit >= value)
+    return next(step * unit for step in (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10, 20) if step * unit >= value)

@@ -84,7 +84,7 @@ def diff(text: str) -> Iterator[DiffLine]:
 def argument(value: object) -> str:
     """A string is shown bare, unless that would hide its ends or pass it off as another type."""
     if isinstance(value, str) and ("\n" in value or (value and value == value.strip())):
-        return f'"{value}"' if value in ("true", "false", "null") else value
+        return f'"{value}"' if re.fullmatch(r"true|false|null|-?\d+(\.\d+)?", value) else value
     return json.dumps(value, ensure_ascii=False, indent=2 if len(repr(value)) > 80 else None)
 
 

@@ -54,7 +54,7 @@ def standing(summary: Summary, driven: bool = True) -> Standing:
             )
         case Waiting(requests=requests):
             detail = f"It goes on once its {'requests are' if len(requests) > 1 else 'request is'} decided."
-            return Standing("waiting", "Waiting for a person", detail)
+            return Standing("waiting", "It needs a person", detail)
         case outcome:
             headline = _REASONS.get((outcome.name, outcome.reason or ""), _OUTCOMES[outcome.name])
             return Standing(

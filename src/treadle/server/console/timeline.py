@@ -129,7 +129,8 @@ def _bars(spans: list[Span], place: Callable[[float], float]) -> list[Bar]:
     for span in spans:
         x = place(span.start)
         bar = Bar(span.kind, x, place(span.end) - x, span.label, span.end - span.start)
-        if group and bar.x + bar.width - group[0].x > thinnest and bar[::3] != group[-1][::3]:
+        same = group and (bar.kind, bar.label) == (group[-1].kind, group[-1].label)
+        if group and not same and bar.x + bar.width - group[0].x > thinnest:
             bars += _gathered(group)
             group = []
         group.append(bar)

@@ -215,7 +215,7 @@ def _note(event: e.Event) -> tuple[str, Tone] | None:
             return "Cleared old results from the context, to make room", "quiet"
         case e.Compacted(upto):
             return f"Summarised {words.count(upto, 'message')}, to make room", "quiet"
-        case e.SummedUp():
+        case e.SummedUp(text) if text.strip():
             return "The model's account of unfinished work", "quiet"
         case e.Checked(failure) if failure is not None:
             return "The answer failed its check", "failed"
