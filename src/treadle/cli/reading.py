@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.cli import options
 from treadle.core.errors import ConfigError
-from treadle.core.events import Configured, Event, Started
+from treadle.core.events import Event, Started
 from treadle.core.setup import Origin
+from treadle.core.state import last_setup
 from treadle.stores import open_store
 
 if TYPE_CHECKING:
@@ -66,5 +67,4 @@ async def recorded(run: str, store: str | None, given: Origin) -> Recorded:
     journals = await opened.journals((await opened.summary(run)).root)
     events = next(iter(journals.values()))
     assert isinstance(events[0], Started)
-    origin = next((each.setup.origin for each in reversed(events) if isinstance(each, Configured)), None)
-    return Recorded(events[0], journals, options.merged(origin, given))
+    return Recorded(events[0], journals, options.merged(last_setup(events).origin, given))

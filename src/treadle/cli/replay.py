@@ -14,13 +14,14 @@ from treadle.cli.ink import Line, Span, Style, block, dim, table
 from treadle.cli.outcome import conclude
 from treadle.cli.progress import display
 from treadle.cli.signals import in_loop
-from treadle.core.apply import begin, fold
+from treadle.core.apply import begin
 from treadle.core.errors import ConfigError
 from treadle.core.setup import Origin
+from treadle.core.state import last_setup
 from treadle.replay import export as files
 from treadle.replay.export import Journals
 from treadle.replay.fork import branch
-from treadle.replay.player import Player, origin_of
+from treadle.replay.player import Player
 from treadle.replay.redact import Redactor
 from treadle.replay.report import Report
 
@@ -79,7 +80,7 @@ async def replay(
     """
     own = not (files.is_file(source) or os.path.isdir(source))
     journals = None if os.path.isdir(source) else await files.load(source, store)
-    origin = options.merged(origin_of(journals), given) if journals and own else None
+    origin = options.merged(last_setup(files.root(journals)).origin, given) if journals and own else None
     if journals and own and live_tools:
         _enter_workspace(journals)
     agent = options.load(origin or given, lenient=True)
@@ -195,7 +196,7 @@ async def fork(
     journals, own = await files.load(source, store), not files.is_file(source)
     said = [] if prompt is None else [await keyboard.text_of(prompt)]
     pieces: list[str | Path] = [*said, *(Path(each).absolute() for each in attach)]
-    origin = options.merged(origin_of(journals) if own else None, given)
+    origin = options.merged(last_setup(files.root(journals)).origin if own else None, given)
     if origin is None and not given.options.keys() & {"tools", "mcp", "skills"} and _had_an_agent(journals):
         raise ConfigError(
             f"{source} has tools or instructions, and no agent file to take them from. "
@@ -208,11 +209,11 @@ async def fork(
 
 
 def _had_an_agent(journals: Journals) -> bool:
-    setup = fold(next(iter(journals.values()))).setup
+    setup = last_setup(files.root(journals))
     return bool(setup.instructions or any(not spec.deferred for spec in setup.tools))
 
 
 def _enter_workspace(journals: Journals) -> None:
     """Tools find relative paths where they did before, if that place is still there."""
-    if os.path.isdir(workspace := begin(next(iter(journals.values()))[0]).start.workspace):
+    if os.path.isdir(workspace := begin(files.root(journals)[0]).start.workspace):
         os.chdir(workspace)

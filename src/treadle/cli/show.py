@@ -16,7 +16,7 @@ from treadle.cli.signals import in_loop
 from treadle.core import events as e
 from treadle.core.apply import fold
 from treadle.core.ledger import SHARES, Entry, ledger
-from treadle.core.state import summarise
+from treadle.core.state import last_setup, summarise
 from treadle.core.summary import Summary, report
 from treadle.replay.sent import no_turn, request_of
 
@@ -92,7 +92,7 @@ def transcript(journal: Sequence[e.Event], full: bool = False, part: slice = sli
 def _page(journals: Journals, full: bool) -> Iterator[Line]:
     journal, summaries = next(iter(journals.values())), _summaries(journals)
     summary = summaries[0]
-    models = next((each.setup.models for each in reversed(journal) if isinstance(each, e.Configured)), ())
+    models = last_setup(journal).models
     parent = f"sub-agent of {summary.parent}" if summary.parent else ""
     facts = words.dotted(summary.agent, ", ".join(models), words.moment(summary.created), parent)
     yield [Span(f"run {summary.run}", "bold"), dim(f" · {facts}")]

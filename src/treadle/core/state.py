@@ -1,11 +1,12 @@
 """What a journal adds up to. Only `apply` changes it."""
 
 from collections import Counter, deque
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from treadle.core.events import CallFinished, Checked, Decided, ModelFailed, Started
+from treadle.core.events import CallFinished, Checked, Configured, Decided, Event, ModelFailed, Started
 from treadle.core.messages import NO_USAGE, Call, Message, Reply, Result, ToolSpec, Usage, User
 from treadle.core.outcomes import NotDone, Outcome, Request
 from treadle.core.setup import Limits, Setup
@@ -134,6 +135,11 @@ class State(Struct):
         if self.review and not self.reviewed:
             return (self.review,)
         return tuple([slot.request for slot in self.batch.values() if slot.request and not slot.decided])
+
+
+def last_setup(journal: Sequence[Event]) -> Setup:
+    """`fold(journal).setup`, without the work."""
+    return next((each.setup for each in reversed(journal) if isinstance(each, Configured)), Setup())
 
 
 def summarise(state: State) -> Summary:

@@ -40,6 +40,10 @@ async def export(run: FilePath, path: FilePath, *, redact: Patterns = (), store:
     write(await load(run, store), path, redact, store)
 
 
+def root(journals: Journals) -> list[e.Event]:
+    return next(iter(journals.values()))
+
+
 def is_file(source: FilePath) -> bool:
     """No run's id holds a dot or a slash."""
     return not isinstance(source, str) or any(each in source for each in "./\\") or os.path.isfile(source)

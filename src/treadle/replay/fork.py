@@ -14,9 +14,10 @@ from treadle.core.calls import derive_id
 from treadle.core.errors import ConfigError
 from treadle.core.messages import Content, Text
 from treadle.core.outcomes import Done, Outcome, Refused, Waiting
+from treadle.core.state import last_setup
 from treadle.replay import export
 from treadle.replay.export import FilePath, Journals
-from treadle.replay.player import origin_of, workspace_for
+from treadle.replay.player import workspace_for
 from treadle.runtime import launch
 from treadle.runtime.agent import Agent
 from treadle.runtime.answers import typed
@@ -43,7 +44,7 @@ async def fork(
     if agent is None:
         from treadle.runtime.agent_file import load
 
-        if not own or (origin := origin_of(journals)) is None:
+        if not own or (origin := last_setup(export.root(journals)).origin) is None:
             raise ConfigError(f"{source} has no agent file to go on with. Give the agent: -a AGENT.md.")
         agent = load(origin)
     return await branch(journals, turn, prompt, agent, options, own=own)
@@ -58,7 +59,7 @@ async def branch(
     *,
     own: bool,
 ) -> Outcome[Any]:
-    events = next(iter(journals.values()))
+    events = export.root(journals)
     old, host = begin(events[0]).start, launch.host_for(options)
     past, said = _cut(events, turn, None if prompt is None else content_of(prompt))
     start = e.Started(
@@ -100,10 +101,8 @@ def _cut(
     """The events before the turn, and the message to add to them. A flow's steps count as its turns."""
     turns = [at for at, event in enumerate(events) if isinstance(event, e.Replied | e.Delegated)]
     end = fold(events)
-    run, most = (
-        end.run,
-        len(turns) + (not (end.setup.flow and end.batch)),
-    )  # a step needs the last one's answer
+    run = end.run
+    most = len(turns) + (not (end.setup.flow and end.batch))  # a step needs the last one's answer
     if not 1 <= turn <= most:
         raise ConfigError(f"Run {run} has no turn {turn} to take anew. Choose from 1 to {most}.")
     past = list(events[: turns[turn - 1]] if turn <= len(turns) else events)

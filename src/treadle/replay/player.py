@@ -11,12 +11,11 @@ from msgspec.structs import replace
 
 from treadle.core.apply import begin
 from treadle.core.errors import ConfigError
-from treadle.core.events import Configured, Started
+from treadle.core.events import Started
 from treadle.core.outcomes import Outcome
 from treadle.core.ports.store import Memory, Store
 from treadle.core.secrets import Scrubber
-from treadle.core.setup import Origin
-from treadle.core.state import State
+from treadle.core.state import State, last_setup
 from treadle.core.summary import Summary
 from treadle.replay import export
 from treadle.replay.export import FilePath, Journals
@@ -51,17 +50,11 @@ async def replay(
     With no agent, a run of the store has that of its agent file, and a file has only its recorded setup.
     """
     journals, own = await export.load(source, store), not export.is_file(source)
-    if agent is None and own and (origin := origin_of(journals)) is not None:
+    if agent is None and own and (origin := last_setup(export.root(journals)).origin) is not None:
         from treadle.runtime.agent_file import load
 
         agent = load(origin, lenient=True)
     return await Player(journals, Redactor(redact), own, live_tools, live_model, deps).replay(agent)
-
-
-def origin_of(journals: Journals) -> Origin | None:
-    """Only for a run of the user's own store: a file's is never acted on."""
-    events = next(iter(journals.values()))
-    return next((each.setup.origin for each in reversed(events) if isinstance(each, Configured)), None)
 
 
 def workspace_for(start: Started, agent: Agent[Any], *, own: bool) -> str:

@@ -4,10 +4,11 @@ import asyncio
 from typing import TYPE_CHECKING, Any, Literal
 
 from treadle.core.errors import ConfigError
-from treadle.core.events import Configured, Decided, Event
+from treadle.core.events import Decided, Event
 from treadle.core.outcomes import Decision, Request, Waiting
 from treadle.core.ports.store import Query
 from treadle.core.setup import Origin
+from treadle.core.state import last_setup
 from treadle.core.summary import Summary
 from treadle.runtime import tree
 from treadle.runtime.launch import Location, host_for
@@ -95,8 +96,7 @@ class Runs:
 
     async def origin(self, run: str) -> Origin | None:
         """Where the agent of this run's tree came from. None if it was defined in a program."""
-        events = await self.store.events((await self.get(run)).root)
-        return next((each.setup.origin for each in reversed(events) if isinstance(each, Configured)), None)
+        return last_setup(await self.store.events((await self.get(run)).root)).origin
 
     async def agent(self, run: str) -> "Agent[Any]":
         """The agent of this run's tree, read again from its file and options."""

@@ -94,7 +94,7 @@ def traced(journals: Journals, outcome: Outcome[Any] | None = None) -> Trace:
     calls = sorted(
         (each for events in journals.values() for each in _calls(events)), key=lambda each: each[0]
     )
-    return Trace(outcome or fold(next(iter(journals.values()))).outcome, [call for _, call in calls])
+    return Trace(outcome or fold(export.root(journals)).outcome, [call for _, call in calls])
 
 
 def _calls(events: Sequence[e.Event]) -> Iterator[tuple[float, TracedCall]]:

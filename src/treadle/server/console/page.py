@@ -13,7 +13,7 @@ from treadle.core import events as e
 from treadle.core.apply import fold
 from treadle.core.ledger import ledger
 from treadle.core.setup import Setup
-from treadle.core.state import summarise
+from treadle.core.state import last_setup, summarise
 from treadle.core.summary import Summary
 from treadle.replay.redact import Redactor
 from treadle.server.console import charts
@@ -64,7 +64,7 @@ def run_page(journals: Journals, summaries: Sequence[Summary], now: float, turn:
     tree = list(_walk(summary, below))
     return RunPage(
         summary,
-        next((each.setup for each in reversed(journal) if isinstance(each, e.Configured)), Setup()),
+        last_setup(journal),
         tree,
         dict(children),
         [each for each in entries if turn is None or page_of(each.number) == page],
