@@ -34,7 +34,9 @@ def connect(path: Path | None) -> Link:
     if sqlite3.sqlite_version_info < _OLDEST:
         raise StoreError(f"Treadle needs SQLite 3.35 or newer, and this Python has {sqlite3.sqlite_version}.")
     target = _uri(path) if path else ":memory:"
-    link = sqlite3.connect(target, 0, isolation_level=None, check_same_thread=False, factory=Link, uri=True)
+    link = sqlite3.connect(
+        target, timeout=0, isolation_level=None, check_same_thread=False, factory=Link, uri=True
+    )
     try:
         # Nothing is changed until the file is known to be ours.
         found = _format(link, path)
