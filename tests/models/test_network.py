@@ -4,8 +4,10 @@ import asyncio
 import gc
 import socket
 import ssl
+import time
 import warnings
 
+import aiohttp  # noqa: F401 (it reads SSL_CERT_FILE once, which must be before a test sets it)
 import pytest
 import trustme
 from support.wire import KEY, MODELS, Wire, error, say
@@ -115,6 +117,24 @@ async def test_a_server_that_never_reads_times_out(bound, once, monkeypatch, sch
     monkeypatch.setenv("TREADLE_IDLE_TIMEOUT", "9" if scheme == "https" else "0.1")
     with pytest.raises(ModelError, match=f"TREADLE_{variable}_TIMEOUT"):
         await ask(CHAT, question("x" * 2**24), base_url=f"{scheme}://{bound[1]}")
+
+
+async def test_a_stream_may_outlast_the_idle_timeout_and_a_stalled_loop_is_not_silence(once, monkeypatch):
+    piece = b'data: {"choices": [{"delta": {"content": "5"}, "finish_reason": "stop"}]}\n\n'
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"]}")
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n" + piece)
+        for stall in (0, 1.2, 0):
+            writer.write(piece)
+            time.sleep(stall)
+            await asyncio.sleep(0.05)
+        writer.close()
+
+    monkeypatch.setenv("TREADLE_IDLE_TIMEOUT", "1")
+    async with await asyncio.start_server(serve, "127.0.0.1") as server:
+        reply = await ask(CHAT, base_url=f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+    assert reply.text == "5555"
 
 
 async def test_runs_share_connections_and_leave_nothing_open(wire):

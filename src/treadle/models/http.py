@@ -17,10 +17,12 @@ from treadle.core.errors import ConfigError, ModelError
 from treadle.core.text import shorten
 from treadle.models import faults, pool
 from treadle.models.providers import Endpoint, number
+from treadle.models.silence import Silence
 from treadle.models.sse import Events
 from treadle.models.wires.wire import Reader
 
 _MAX_SHORT = 2**16  # bytes that are read of a body that is not a reply
+_SHORT_WAIT = 10.0  # seconds for which those are awaited
 _DRAIN = 0.25  # seconds to wait for the end of a finished body, so that its connection can be used again
 _BROKEN = (aiohttp.ClientError, HttpProcessingError, OSError)  # which includes TimeoutError
 
@@ -38,12 +40,10 @@ class Route:
         self.password = url.password or ""
         self.url = url.with_user(None) if "Authorization" in self._headers else url
         self._connect = number("TREADLE_CONNECT_TIMEOUT", 5.0)
-        idle = number("TREADLE_IDLE_TIMEOUT", 300.0)
-        # aiohttp's idle timer starts once the body is sent, and a stuck server may never take it.
-        self._until_headers = idle + self._connect if idle else None
+        self._idle = number("TREADLE_IDLE_TIMEOUT", 300.0) or None
         self._proxy = _proxy(url)
         self._options: dict[str, Any] = {
-            "timeout": aiohttp.ClientTimeout(connect=self._connect or None, sock_read=idle or None),
+            "timeout": aiohttp.ClientTimeout(connect=self._connect or None),
             "proxy": self._proxy,
             "allow_redirects": False,
         }
@@ -52,22 +52,26 @@ class Route:
 
     async def post(self, body: bytes, headers: dict[str, str], reader: Reader) -> None:
         try:
-            async with asyncio.timeout(self._until_headers):
-                response = await pool.session().post(
+            async with (
+                Silence(self._idle) as silence,
+                pool.session().post(
                     self.url, data=body, headers=self._headers | headers, **self._options
-                )
-            async with response:
+                ) as response,
+            ):
                 if response.status >= 300:
                     said = await _start_of(response.content)
                     raise faults.from_response(response.status, response.headers, said)
-                await _read(response.content, reader)
+                await _read(response.content, reader, silence)
         except _BROKEN as error:
             raise self._explain(error) from None
 
     async def get(self, url: URL) -> bytes:
         """A short page of the same server, or nothing."""
         with suppress(*_BROKEN):
-            async with pool.session().get(url, headers=self._headers, **self._options) as response:
+            async with (
+                Silence(self._idle),
+                pool.session().get(url, headers=self._headers, **self._options) as response,
+            ):
                 return await _start_of(response.content)
         return b""
 
@@ -108,9 +112,10 @@ class Route:
         return ModelError(text, "unavailable")
 
 
-async def _read(content: aiohttp.StreamReader, reader: Reader) -> None:
+async def _read(content: aiohttp.StreamReader, reader: Reader, silence: Silence) -> None:
     events = Events()
     while True:
+        silence.heard()
         chunk = await content.readany()
         for data in events.feed(chunk) if chunk else events.close():
             if events.plain and data.startswith(b"<"):
@@ -134,8 +139,9 @@ async def _drain(content: aiohttp.StreamReader) -> None:
 async def _start_of(content: aiohttp.StreamReader) -> bytes:
     body = b""
     with suppress(*_BROKEN):
-        while len(body) < _MAX_SHORT and (more := await content.read(_MAX_SHORT)):
-            body += more
+        async with asyncio.timeout(_SHORT_WAIT):
+            while len(body) < _MAX_SHORT and (more := await content.read(_MAX_SHORT)):
+                body += more
     return body
 
 
