@@ -1,7 +1,7 @@
 """One call while it runs: its deadline, what its tool may ask for, and the event that ends it."""
 
 import asyncio
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,7 +33,7 @@ class CallContext:
         self._deadline = asyncio.timeout(None)
         self._pauses, self._remaining = 0, 0.0
         self._open = True
-        self._dispatched: Counter[str] = Counter()
+        self._dispatched: defaultdict[str, int] = defaultdict(int)
         self._children: set[asyncio.Task[Outcome[Any]]] = set()
         self._parked: list[NotDone] = []
         self._fault: BaseException | None = None

@@ -3,7 +3,8 @@
 import math
 import re
 import time
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from treadle.core.errors import ToolError
 from treadle.stores.codec import encodable
@@ -17,8 +18,7 @@ MAX_NOTES = 10_000  # in one scope
 _MAX_WORDS = 32  # of a query
 
 
-@dataclass(frozen=True)
-class Notes:
+class Notes(Struct, frozen=True):
     """The notes of one scope. Their limits are told as `ToolError`, because a model must act on them."""
 
     database: Database

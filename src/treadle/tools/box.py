@@ -1,17 +1,16 @@
 """What the built-in toolsets share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from treadle.core.ports.tool import Arguments, Subjects, Tool
 from treadle.tools.python import build_tool
 
 
-@dataclass(frozen=True)
-class Box:
+class Box(Struct, frozen=True):
     """A toolbox that never changes."""
 
     tools: Sequence[Tool]

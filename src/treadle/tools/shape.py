@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import is_dataclass
 from itertools import islice
 from pathlib import PurePath
 from typing import Any, Generic, TypeVar, get_args, get_type_hints, is_typeddict, overload
@@ -18,8 +18,7 @@ T = TypeVar("T")
 _MAX_FAULTS = 5
 
 
-@dataclass(frozen=True)
-class Shape(Generic[T]):
+class Shape(msgspec.Struct, Generic[T], frozen=True):
     schema: Schema
     convert: Callable[[Any], T]  # from decoded JSON; raises `ToolError`
 

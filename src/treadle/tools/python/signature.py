@@ -4,7 +4,6 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from types import FrameType, SimpleNamespace
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
@@ -20,8 +19,7 @@ from treadle.tools.shape import Shape, shape_of
 _PARAMETER_DOCS = re.compile(r"^\s*((Args|Arguments|Parameters|Params):?\s*$|[:@]param\b)", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(msgspec.Struct, frozen=True):
     description: str
     schema: Schema
     shapes: dict[str, Shape[Any]]
