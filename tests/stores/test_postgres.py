@@ -1,4 +1,5 @@
 import asyncio
+import re
 import signal
 import sys
 import traceback
@@ -10,6 +11,7 @@ from support.postgres import PASSWORD
 
 from treadle.core.errors import ConfigError, RunBusy, StoreError
 from treadle.core.summary import Summary
+from treadle.extras import install_command
 from treadle.stores import heartbeats, open_store
 from treadle.stores import postgres as adapter
 
@@ -159,5 +161,5 @@ async def test_a_password_is_never_shown(postgres, password):
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.delitem(sys.modules, adapter.__name__)
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    with pytest.raises(ConfigError, match=r"treadle\[postgres\]"):
+    with pytest.raises(ConfigError, match=re.escape(install_command("postgres"))):
         open_store("postgresql:///never-opened")

@@ -60,8 +60,10 @@ def _database(place: str) -> Database:
     try:
         from treadle.stores.postgres import Postgres
     except ImportError as error:
+        from treadle.extras import install_command
+
         raise ConfigError(
-            "A PostgreSQL store needs Treadle's postgres extra. Install it: pip install 'treadle[postgres]'"
+            f"A PostgreSQL store needs Treadle's postgres extra. Install it: {install_command('postgres')}"
         ) from error
     return Postgres(place)
 
