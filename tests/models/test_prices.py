@@ -74,6 +74,12 @@ async def test_usage_that_is_not_reported_is_estimated(wire):
     assert usage.cost > 0
 
 
+async def test_a_prompt_that_is_not_counted_is_estimated_beside_the_reported_output(wire):
+    wire.add(raw(event({"choices": [{"finish_reason": "stop"}], "usage": {"completion_tokens": 7}})))
+    usage = (await ask("openai-chat:test", question("word " * 800))).usage
+    assert (800 < usage.input_tokens < 1200, usage.output_tokens) == (True, 7)
+
+
 async def test_openrouters_own_bill_wins(wire):
     wire.add(
         raw(event({"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 9, "cost": 0.25}}))

@@ -62,8 +62,8 @@ def _within_limit(reply: Reply, view: View) -> Reply:
 
 
 def _counted(reply: Reply, view: View) -> Reply:
-    """Some servers report no usage. An estimate keeps the limits on tokens and cost in force."""
-    if reply.usage.tokens:
+    """Some servers count nothing, or no prompt. An estimate keeps the limits on tokens and cost in force."""
+    if (usage := reply.usage).input_tokens:
         return reply
-    read, written = size.of_view(view), size.of_message(Assistant(reply.parts))
-    return replace(reply, usage=replace(reply.usage, input_tokens=round(read), output_tokens=round(written)))
+    read, written = size.of_view(view), usage.output_tokens or size.of_message(Assistant(reply.parts))
+    return replace(reply, usage=replace(usage, input_tokens=round(read), output_tokens=round(written)))
