@@ -123,6 +123,12 @@ def test_strict_mode_is_used_only_where_it_changes_no_meaning():
     assert strict(REPORT | {"required": ["title"]}) is False
 
 
+def test_openais_models_from_before_structured_outputs_are_sent_no_schema():
+    names = ["gpt-3.5-turbo", "gpt-4", "gpt-4-turbo", "gpt-4o-2024-05-13", "gpt-4o", "gpt-4.1"]
+    native = [name for name in names if "response_format" in body(f"openai-chat:{name}", output=REPORT)]
+    assert native == ["gpt-4o", "gpt-4.1"]
+
+
 def branch(kind, name):
     properties = {"kind": {"const": kind}, name: {"type": "array"}}
     return {

@@ -10,6 +10,7 @@ from treadle.models.wires import schemas
 from treadle.models.wires.wire import IMAGES, PDF, Json, Target, base64
 
 _OWN = re.compile(r"(ft:)?(gpt-(?!oss)|chatgpt|o\d)")
+_NO_SCHEMAS = re.compile(r"(ft:)?(gpt-3|gpt-4(?![o.])|gpt-4o-2024-05-13)")  # from before structured outputs
 
 
 @cache
@@ -33,6 +34,8 @@ def output_format(target: Target, view: View) -> Json | None:
     schema = view.output and schemas.rooted(view.output)
     # A compatible server enforces a format with a grammar, which no call could meet.
     if not schema or (view.tools and view.may_call and not is_openai(target)):
+        return None
+    if _NO_SCHEMAS.match(target.model):
         return None
     strict = schemas.closed(schema, most_optional=0)
     return {"name": "output", "schema": strict or schema, "strict": strict is not None}
