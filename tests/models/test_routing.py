@@ -10,7 +10,9 @@ from support.wire_views import PDF, ask, extended, question, user
 from treadle.core.errors import ConfigError, ModelError
 from treadle.core.events import Retrying
 from treadle.core.messages import Reply, Text, Usage
+from treadle.core.setup import Origin
 from treadle.models import Price, connect, raw_request
+from treadle.runtime.agent_file import load
 
 CHAT, CLAUDE = MODELS["chat"], MODELS["anthropic"]
 NOW = {"retry-after": "0"}
@@ -281,3 +283,16 @@ async def test_ollamas_errors_say_what_to_do(ollama):
         await ask("ollama:qwen3")
     with pytest.raises(ModelError, match=r"cannot read report\.pdf"):
         await ask("ollama:qwen3", question(PDF))
+
+
+@pytest.mark.parametrize(
+    ("address", "model", "kept"),
+    [
+        ("https://gateway.invalid/v1", "openai-responses:other", True),
+        ("https://gateway.invalid/v1", ["local", CLAUDE], False),
+        ("http://127.0.0.1:8080/v1", CLAUDE, True),
+    ],
+)
+def test_a_files_host_is_not_sent_the_key_of_a_provider_that_an_option_names(tmp_path, address, model, kept):
+    (file := tmp_path / "agent.md").write_text(f"---\nmodel: openai:test\nbase_url: {address}\n---\n")
+    assert load(Origin(str(file), {"model": model})).base_url == (address if kept else None)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.command import treadle
-from support.wire import call
+from support.wire import Wire, call, error
 
 TOOLS = '''
 open("loads", "a").write("x")
@@ -85,6 +85,45 @@ def test_a_live_model_can_be_named_for_a_file_alone(run, wire):
     result = treadle("replay", "night.jsonl", "--live-model", "--model", "anthropic:test")
     assert (result.exit_code, '+ pay {"to":"Eve"}' in result.stdout) == (1, True)
     assert (wire.seen[-1].path, Path("paid").read_text()) == ("/v1/messages", "Ann")
+
+
+def test_a_live_model_that_cannot_be_asked_is_an_error_and_no_difference(run, wire):
+    wire.add(error(401))
+    result = treadle("replay", run, "--live-model")
+    assert (result.exit_code, result.stdout, "OPENAI_API_KEY" in result.stderr) == (2, "", True)
+
+
+def test_live_tools_never_run_with_a_variable_that_is_not_set(run):
+    Path("agent.md").write_text(AGENT.replace("triggers:", "done_when: rm -r ./${BUILD}/cache\ntriggers:"))
+    result = treadle("replay", run, "--live-tools")
+    assert (result.exit_code, "BUILD is not set" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("fork", "--turn", 1, "--model", "anthropic:test"),
+        ("fork", "--turn", 1, "-a", "claude.md"),
+        ("replay", "--live-model", "--model", "anthropic:test"),
+        ("replay", "--live-model", "-a", "claude.md"),
+        ("resume", "--model", "anthropic:test"),
+    ],
+)
+def test_the_address_of_a_run_is_never_sent_another_providers_key(wire, command):
+    Path("claude.md").write_text("---\nname: agent\nmodel: anthropic:test\n---\n")
+    with Wire([error(400) if "resume" in command else "Old."]) as old:
+        started = treadle("run", "--model", "openai:test", "--base-url", old.url, "--json", "Go.")
+        wire.add("New.")
+        assert treadle(command[0], json.loads(started.stdout)["run"], *command[1:]).exit_code == 0
+    assert (len(old.seen), [seen.path for seen in wire.seen]) == (1, ["/v1/messages"])
+
+
+def test_a_fork_keeps_the_address_for_another_model_of_the_provider(wire):
+    Path("other.md").write_text("---\nmodel: openai-chat:other\n---\n")
+    with Wire(["Old.", "New."]) as old:
+        started = treadle("run", "--model", "openai:test", "--base-url", old.url, "--json", "Go.")
+        forked = treadle("fork", json.loads(started.stdout)["run"], "--turn", 1, "-a", "other.md")
+    assert (forked.stdout, old.seen[-1].model, wire.seen) == ("New.\n", "other", [])
 
 
 def test_a_folder_is_a_suite_with_one_exit_code(run):

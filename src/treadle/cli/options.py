@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from treadle.core.errors import ConfigError
-from treadle.core.setup import Origin
+from treadle.core.setup import Origin, Setup
 from treadle.core.text import seconds
 
 if TYPE_CHECKING:
@@ -90,34 +90,42 @@ def agent_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def gathered(*args: Any, file: str | None, **rest: Any) -> Any:
-        models = list(rest.pop("model"))
+        models, tools = list(rest.pop("model")), rest.pop("tools")
         limits = {name: most for name in LIMITS if (most := rest.pop(f"max_{name}")) is not None}
         options = {
             "model": models[0] if len(models) == 1 else models,
             "base_url": rest.pop("base_url"),
             "context_window": rest.pop("context_window"),
-            "tools": [tool for entry in rest.pop("tools") for tool in _tools(entry)],
             "mcp": [absolute(config) for config in rest.pop("mcp")],
             "skills": [absolute(folder) for folder in rest.pop("skills")],
             "allow": list(rest.pop("allow")),
             "limits": limits,
         }
         stated = {key: value for key, value in options.items() if value}
+        if tools:  # --tools "" is no tools, and not the file's
+            stated["tools"] = [tool for entry in tools for tool in _tools(entry)]
         return command(*args, given=Origin(file, stated), **rest)
 
     return _overrides(gathered)
 
 
-def merged(recorded: Origin | None, given: Origin) -> Origin | None:
+def merged(setup: Setup, given: Origin, default_model: str | None = None) -> Origin | None:
     """Today's options over those that a run recorded. None if neither says which agent it is."""
-    if recorded is None:
+    from treadle.models.spelling import same_provider
+    from treadle.runtime.agent_file import stated
+
+    if (recorded := setup.origin) is None:
         return given if given.file else None
-    old, new = recorded.options, given.options
+    old, new, file = dict(recorded.options), given.options, given.file or recorded.file
+    if "base_url" in old:
+        model = (old | new).get("model") or stated(file).get("model") or default_model
+        if not same_provider(setup.models or old.get("model"), model):  # its key must not go to the old host
+            del old["base_url"]
     both = {
         "limits": old.get("limits", {}) | new.get("limits", {}),
         "allow": list(dict.fromkeys([*old.get("allow", ()), *new.get("allow", ())])),
     }
-    return Origin(given.file or recorded.file, old | new | {key: each for key, each in both.items() if each})
+    return Origin(file, old | new | {key: each for key, each in both.items() if each})
 
 
 def load(origin: Origin, *, lenient: bool = False) -> "Agent[Any]":
@@ -135,9 +143,8 @@ def command_line(*words: str) -> str:
     line = " ".join(["treadle", *words])
     store = context.params.get("store")
     if store and context.get_parameter_source("store") is click.core.ParameterSource.COMMANDLINE:
-        line += (
-            " --store URL" if "://" in store else f" --store {shlex.quote(store)}"
-        )  # it may hold a password
+        shown = "URL" if "://" in store else shlex.quote(store)  # a URL may hold a password
+        line += f" --store {shown}"
     return line
 
 

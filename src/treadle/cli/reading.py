@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from treadle.cli import options
 from treadle.core.errors import ConfigError
 from treadle.core.events import Event, Started
+from treadle.core.ports.store import Store
 from treadle.core.setup import Origin
 from treadle.core.state import last_setup
+from treadle.core.summary import Summary
 from treadle.stores import open_store
 
 if TYPE_CHECKING:
@@ -28,6 +30,11 @@ async def journals_of(run: str, store: str | None) -> Journals:
         raise ConfigError(f"There is no file {run}. Give a run's id, or a file that `treadle export` wrote.")
     opened = open_store(store)
     return await opened.journals((await opened.summary(run)).run)
+
+
+async def without_driver(summary: Summary, store: Store) -> bool:
+    """It has no outcome and nobody works on its tree: it crashed, or is not started yet."""
+    return summary.outcome is None and not await store.driven(summary.root)
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,8 @@ class Recorded:
             raise ConfigError(
                 f"Run {run} cannot go on in its workspace, {workspace}: {error.strerror}. Restore it."
             ) from None
+        if (file := self.origin.file) is not None and not os.path.exists(file):
+            raise ConfigError(f"There is no agent file {file}. If it has moved, name it with -a.")
         return options.load(self.origin)
 
     def only_in_python(self) -> str:
@@ -67,4 +76,4 @@ async def recorded(run: str, store: str | None, given: Origin) -> Recorded:
     journals = await opened.journals((await opened.summary(run)).root)
     events = next(iter(journals.values()))
     assert isinstance(events[0], Started)
-    return Recorded(events[0], journals, options.merged(last_setup(events).origin, given))
+    return Recorded(events[0], journals, options.merged(last_setup(events), given))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import click
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from treadle.cli import keyboard, options, output, words
 from treadle.cli.driving import drive
@@ -24,6 +24,8 @@ from treadle.replay.fork import branch
 from treadle.replay.player import Player
 from treadle.replay.redact import Redactor
 from treadle.replay.report import Report
+from treadle.runtime import agent_file
+from treadle.runtime.equipment import default_model
 
 _MODEL_OPTIONS = {"model", "base_url"}
 _SIDES: dict[str, Style] = {"-": "red", "+": "green"}
@@ -80,10 +82,10 @@ async def replay(
     """
     own = not (files.is_file(source) or os.path.isdir(source))
     journals = None if os.path.isdir(source) else await files.load(source, store)
-    origin = options.merged(last_setup(files.root(journals)).origin, given) if journals and own else None
+    origin = _today(journals, given, default_model()) if journals and own else None
     if journals and own and live_tools:
         _enter_workspace(journals)
-    agent = options.load(origin or given, lenient=True)
+    agent = options.load(origin or given, lenient=not live_tools)
     named = origin or given.file or given.options.keys() - _MODEL_OPTIONS
 
     async def play(journals: Journals) -> Report:
@@ -103,6 +105,16 @@ async def replay(
         output.write_lines(_lines(report))
         output.tell("\n".join(report.notes), "dim")
     return 0 if report.matches else 1
+
+
+def _today(journals: Journals, given: Origin, model: str | None = None) -> Origin | None:
+    """The agent for a run of the store. What another agent file states beats the options of that run."""
+    setup = last_setup(files.root(journals))
+    if (old := setup.origin) and given.file not in (None, old.file):
+        keys = agent_file.stated(given.file).keys() - {"limits"}  # those add to a file's, as `allow` does
+        kept = {key: value for key, value in old.options.items() if key not in keys}
+        setup = replace(setup, origin=replace(old, options=kept))
+    return options.merged(setup, given, model)
 
 
 def _recordings(folder: str) -> list[Path]:
@@ -196,8 +208,9 @@ async def fork(
     journals, own = await files.load(source, store), not files.is_file(source)
     said = [] if prompt is None else [await keyboard.text_of(prompt)]
     pieces: list[str | Path] = [*said, *(Path(each).absolute() for each in attach)]
-    origin = options.merged(last_setup(files.root(journals)).origin if own else None, given)
-    if origin is None and not given.options.keys() & {"tools", "mcp", "skills"} and _had_an_agent(journals):
+    origin = _today(journals, given) if own else None
+    named = origin or given.file or given.options.keys() & {"tools", "mcp", "skills"}
+    if not named and _had_an_agent(journals):
         raise ConfigError(
             f"{source} has tools or instructions, and no agent file to take them from. "
             "Give today's with -a AGENT.md, or with --tools."

@@ -1,6 +1,7 @@
 """From spellings such as `anthropic:claude-sonnet-4-5` to models."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import cast
 
@@ -33,7 +34,7 @@ def connect(
             connected.append(import_module("treadle.models.local").connect(model.partition(":")[2] or None))
         else:
             prefix, name = split(model)
-            provider = PROVIDERS["openai-chat" if prefix == "openai" else prefix]
+            provider = _provider(prefix)
             first = first or provider
             endpoint = _endpoint(model, provider, first, base_url)
             if prefix == "openai":
@@ -50,6 +51,24 @@ def raw_request(name: str, view: View) -> bytes:
     if prefix not in PROVIDERS:
         raise ConfigError(f"'{name}' is a model of your own, so Treadle does not know what it sent.")
     return _wire(prefix).encode(Target(prefix, model), view)
+
+
+def same_provider(old: object, new: object) -> bool:
+    """Whether an address that was meant for the models `old` may be sent the key of the models `new`."""
+    before, after = _first_keys(old), _first_keys(new)
+    return not (before and after) or before == after
+
+
+def _first_keys(models: object) -> tuple[str, ...]:
+    """Those of the provider that `base_url` belongs to. `models` is as a user wrote it, and unchecked."""
+    for model in models if isinstance(models, list | tuple) else [models]:
+        with suppress(ConfigError):
+            return _provider(split(str(model))[0]).keys
+    return ()
+
+
+def _provider(prefix: str) -> Provider:
+    return PROVIDERS["openai-chat" if prefix == "openai" else prefix]
 
 
 def _endpoint(spelling: str, provider: Provider, first: Provider, base_url: str | None) -> Endpoint:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from treadle.core import events as e
-from treadle.core.errors import ModelError, ModelFault, ToolError
+from treadle.core.errors import ConfigError, ModelError, ModelFault, ToolError
 from treadle.core.messages import Call, Reply, Text, View, text_of
 from treadle.core.outcomes import Outcome
 from treadle.core.ports.model import Emit
@@ -95,7 +95,12 @@ class RecordedKit:
     async def _ask_live(self, router: Router, recorded: Reply, emit: Emit) -> None:
         """If the model acts alike, the run goes on with the recorded reply, which the results belong to."""
         mask, specs = self._player.mask, {spec.name: spec for spec in self._setup.tools}
-        reply = await router.reply(live.view_with(self._setup, self._state), emit)
+        try:
+            reply = await router.reply(live.view_with(self._setup, self._state), emit)
+        except ModelError as error:
+            if error.fault in ("auth", "quota", "unavailable"):  # it says nothing of how the model acts
+                raise ConfigError(f"Today's model could not be asked. {error}") from None
+            raise
         old, new = (live.action(mask(each), specs) for each in (recorded, reply))
         if old == new == ["an answer"] and self._today is not None:
             try:

@@ -53,7 +53,7 @@ async def replay(
     if agent is None and own and (origin := last_setup(export.root(journals)).origin) is not None:
         from treadle.runtime.agent_file import load
 
-        agent = load(origin, lenient=True)
+        agent = load(origin, lenient=not live_tools)
     return await Player(journals, Redactor(redact), own, live_tools, live_model, deps).replay(agent)
 
 

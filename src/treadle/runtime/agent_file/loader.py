@@ -11,6 +11,8 @@ from treadle.core.rules import Permissions
 from treadle.core.secrets import SECRET_NAME
 from treadle.core.setup import Limits, Origin
 from treadle.core.text import suggest
+from treadle.models.providers import is_loopback
+from treadle.models.spelling import same_provider
 from treadle.runtime import parts
 from treadle.runtime.agent import Agent
 from treadle.runtime.agent_file import document, tiny_agents
@@ -23,6 +25,15 @@ def load(origin: Origin, *, lenient: bool = False) -> Agent[Any]:
     agent = _Loader(lenient).agent(Path(origin.file) if origin.file else None, origin.options)
     object.__setattr__(agent, "origin", origin)
     return agent
+
+
+def stated(file: str | None) -> dict[str, Any]:
+    """What a file says, unchecked. Nothing that it names is loaded, and its faults are left to `load`."""
+    try:
+        values = _read(Path(file)).values if file else {}
+    except ConfigError:
+        return {}
+    return {key: document.expand(value, lenient=True) for key, value in values.items() if value is not None}
 
 
 class _Loader:
@@ -77,6 +88,10 @@ class _Loader:
                     fields[key] = KEYS[key](value, place)
             except ConfigError as error:
                 raise source.error((key,), error) from None
+        if "model" in options and not is_loopback(fields.get("base_url", "")):
+            written = document.expand(source.values.get("model"), lenient=True)
+            if not same_provider(written, options["model"]):  # its key must not go to the file's host
+                fields.pop("base_url", None)
         return fields | {"secrets": [*fields.get("secrets", ()), *secrets]}
 
     def overridden(self, fields: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
