@@ -58,7 +58,7 @@ async def admit(station: Station, message: Message) -> str:
             arrivals.take_turn(connection, agent.name)
         if earlier := arrivals.note(connection, arrival):
             return earlier
-        _hold_to(connection, agent.duties.rate, arrival)
+        _hold_to(station, connection, agent.duties.rate, arrival)
         if message.labels["trigger"] == "message" or not arrivals.start(connection, entry):
             arrivals.add(connection, run, said)
         return None
@@ -106,14 +106,23 @@ def check_spend(connection: Connection, rate: Rate, agent: str) -> None:
         )
 
 
-def _hold_to(connection: Connection, rate: Rate, arrival: Arrival) -> None:
+def _hold_to(station: Station, connection: Connection, rate: Rate, arrival: Arrival) -> None:
     """The arrival is already noted, so it counts itself."""
     agent, since = arrival.agent, arrival.at - rate.per
     if rate.runs is not None and (oldest := arrivals.nth_latest(connection, agent, since, rate.runs)):
         raise Rejected(f"Agent {agent} is at its rate: {rate.runs} in {rate.per:g} seconds.", oldest - since)
-    if arrivals.unfinished(connection, agent) >= rate.queued:
+    if not _has_room(station, connection, rate, agent):
         raise Rejected(f"The queue of agent {agent} is full, at {rate.queued} unfinished runs.", 30)
     check_spend(connection, rate, agent)
+
+
+def _has_room(station: Station, connection: Connection, rate: Rate, agent: str) -> bool:
+    """Counting takes as long as the queue is, so one count vouches for half the room left, for a second."""
+    places, until = station.room.get(agent, (0, 0.0))
+    if places <= 0 or until < time.monotonic():
+        places, until = (rate.queued - arrivals.unfinished(connection, agent) + 1) // 2, time.monotonic() + 1
+    station.room[agent] = places - 1, until
+    return places > 0
 
 
 def _entry(station: Station, message: Message, run: str, *last: Event) -> Entry:

@@ -1,5 +1,6 @@
 """Hands the engine what the store says is due. The store is the truth, so a lost job comes again."""
 
+import asyncio
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -43,9 +44,12 @@ class Dispatcher:
 
 async def due_runs(station: Station) -> list[Due]:
     store, names = station.host.store, list(station.roster.agents)
+    began = time.monotonic()
     found = await store.due(names, WINDOW)
     if len(found) == WINDOW and len(names) > 1:  # one agent's backlog must not hide another's runs
         found = [summary for name in names for summary in await store.due([name], WINDOW)]
+    if len(found) >= WINDOW:  # a look takes as long as the backlog is, and must leave time for the work
+        await asyncio.sleep(min(5 * (time.monotonic() - began), 1))
     return [(Job("run", summary.agent, summary.run), summary.updated) for summary in found]
 
 

@@ -20,6 +20,7 @@ class Station:
     metrics: Metrics = field(default_factory=Metrics)
     bells: list[asyncio.Event] = field(default_factory=list)
     admitting: int = 0  # messages that are being recorded
+    room: dict[str, tuple[int, float]] = field(default_factory=dict)  # admission's memory of each queue
 
     async def give_way(self) -> None:
         """A sender cannot wait and a recorded run can, so in a burst the work slows to a trickle."""
