@@ -63,7 +63,7 @@ async def test_an_unknown_price_is_none_until_it_is_given(wire):
     assert (await ask("openai-chat:test")).usage.cost is None
     assert (await ask("openai-chat:test", price=Price(10, 20))).usage.cost == pytest.approx(0.012)
     assert (await ask("openai-chat:gpt-4o", price=Price(10, 20, 1, 5))).usage.cost == pytest.approx(0.0056)
-    assert not connect(["openai-chat:gpt-4o", "openai-chat:test"]).priced
+    assert connect(["openai-chat:gpt-4o", "openai-chat:test"]).unpriced == ["openai-chat:test"]
     assert connect(["openai-chat:test"], price=Price(0, 0)).priced
 
 

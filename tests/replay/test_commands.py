@@ -126,6 +126,26 @@ def test_a_fork_keeps_the_address_for_another_model_of_the_provider(wire):
     assert (forked.stdout, old.seen[-1].model, wire.seen) == ("New.\n", "other", [])
 
 
+@pytest.mark.parametrize("address", ["http://me:hunter2%40night@{}", "http://{}?api-key=hunter2night"])
+def test_credentials_in_an_address_are_not_recorded_and_are_asked_for_again(wire, address):
+    url = address.format(wire.url.removeprefix("http://"))
+    wire.add(error(400), "Done.")
+    run = json.loads(treadle("run", "-m", "openai:test", "--base-url", url, "--json", "Go.").stdout)["run"]
+    assert "hunter2" not in treadle("show", run, "--events").stdout
+    result = treadle("resume", run)
+    assert (result.exit_code, "--base-url URL" in result.stderr) == (2, True)
+    assert treadle("resume", run, "--base-url", url).stdout == "Done.\n"
+
+
+def test_a_damaged_signed_block_in_a_file_is_left_out(wire):
+    Path("tools.py").write_text(TOOLS)
+    wire.add(call("pay", to="Ann").but(thought="Hmm."), "Paid.")
+    run = json.loads(treadle("run", "-m", "anthropic:test", "--tools", "tools.py", "--json", "Go.").stdout)
+    Path("bad.jsonl").write_text(treadle("export", run["run"]).stdout.replace('"data": "{', '"data": "'))
+    shown = [treadle("show", source, "--turn", 2, "--raw").stdout for source in (run["run"], "bad.jsonl")]
+    assert [("signature" in each, "tool_use" in each) for each in shown] == [(True, True), (False, True)]
+
+
 def test_a_folder_is_a_suite_with_one_exit_code(run):
     def suite(*more):
         return treadle("replay", "runs", "-a", "agent.md", *more)

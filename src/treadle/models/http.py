@@ -37,7 +37,6 @@ class Route:
             raise ConfigError(f"{endpoint.host} is not an HTTP address. Check the base URL.") from None
         self._endpoint = endpoint
         self._headers = {"Content-Type": "application/json", "User-Agent": "treadle", **endpoint.headers}
-        self.password = url.password or ""
         self.url = url.with_user(None) if "Authorization" in self._headers else url
         self._connect = number("TREADLE_CONNECT_TIMEOUT", 5.0)
         self._idle = number("TREADLE_IDLE_TIMEOUT", 300.0) or None

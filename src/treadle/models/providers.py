@@ -3,11 +3,12 @@
 import math
 import os
 from ipaddress import ip_address
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from msgspec import Struct
 
 from treadle.core.errors import ConfigError
+from treadle.core.secrets import MARK, SECRET_NAME, SHORTEST
 
 
 class Provider(Struct, frozen=True):
@@ -89,6 +90,15 @@ class Endpoint(Struct, frozen=True):
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
     @property
+    def secrets(self) -> tuple[str, ...]:
+        """The key, and any credentials in the address. A placeholder such as "none" is an ordinary word."""
+        parts = urlsplit(self.base)
+        fields = (field.partition("=") for field in parts.query.split("&"))
+        named = [value for name, _, value in fields if SECRET_NAME.search(name.replace("-", "_"))]
+        written = [parts.password or "", *named]
+        return tuple(each for each in (self.key, *written, *map(unquote, written)) if len(each) >= SHORTEST)
+
+    @property
     def at_home(self) -> bool:
         return self.base == self.provider.home
 
@@ -107,6 +117,11 @@ def locate(spelling: str, provider: Provider, base_url: str | None, *, keyless: 
         raise ConfigError(
             f"'{spelling}' needs an address. Set {provider.addresses[0]}, such as "
             "https://NAME.openai.azure.com."
+        )
+    if MARK in address:
+        raise ConfigError(
+            "The run's base URL held a secret, which was not recorded. Give it again: "
+            "treadle resume RUN --base-url URL. An address in a variable or an agent file needs no repeating."
         )
     ollama = provider is PROVIDERS["ollama"]
     try:

@@ -6,12 +6,11 @@ from treadle.core import size
 from treadle.core.errors import ModelError
 from treadle.core.messages import Assistant, Reply, View
 from treadle.core.ports.model import Emit
+from treadle.core.secrets import MARK
 from treadle.models.faults import NotServed
 from treadle.models.prices import Listing, look_up
 from treadle.models.providers import Endpoint
 from treadle.models.wires.wire import Target, Wire
-
-_SHORTEST_SECRET = 8  # a placeholder such as "none" is also an ordinary word
 
 
 class Remote:
@@ -21,8 +20,7 @@ class Remote:
         self.name = target.name
         self.target, self.endpoint, self._wire = target, endpoint, wire
         self.route = Route(endpoint, wire.url(endpoint.base.partition("?")[0].rstrip("/"), target))
-        secrets = (endpoint.key, self.route.password)
-        self.secrets = tuple(secret for secret in secrets if len(secret) >= _SHORTEST_SECRET)
+        self.secrets = endpoint.secrets
 
     @property
     def listing(self) -> Listing:
@@ -37,7 +35,7 @@ class Remote:
         except ModelError as error:
             message = f"{self.name}: {error}{self._advice(error)}"
             for secret in self.secrets:  # servers quote a key that they reject
-                message = message.replace(secret, "[secret]")
+                message = message.replace(secret, MARK)
             error.args = (message,)
             raise
 

@@ -35,7 +35,11 @@ class Router:
 
     @property
     def priced(self) -> bool:
-        return self._price is not None or all(map(_priced, self._models))
+        return not self.unpriced
+
+    @property
+    def unpriced(self) -> list[str]:
+        return [] if self._price else [model.name for model in self._models if not _priced(model)]
 
     async def __aenter__(self) -> Self:
         pool.hold()

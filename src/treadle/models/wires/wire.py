@@ -241,8 +241,11 @@ def seal(provider: str, value: Json) -> Opaque:
 
 
 def unseal(provider: str, part: Opaque) -> Json:
-    """Empty for another provider's block (rule 6)."""
-    return _OBJECT.decode(part.data) if part.provider == provider else {}
+    """Empty for another provider's block (rule 6), and for one that was damaged in an exported file."""
+    try:
+        return _OBJECT.decode(part.data) if part.provider == provider else {}
+    except (ValueError, RecursionError):
+        return {}
 
 
 def filled(content: Iterable[Content]) -> list[Content]:
