@@ -9,7 +9,7 @@ import pytest
 from support.command import treadle, until
 from support.wire import call, calls
 
-from treadle import Agent
+from treadle import Agent, ConfigError
 
 
 def park(*options, agent="agent.md"):
@@ -190,3 +190,45 @@ def test_an_unknown_run_exits_2(args):
     result = treadle(args[0], "zz", *args[1:])
     assert result.exit_code == 2
     assert "'zz'" in result.stderr
+
+
+def test_a_message_that_met_a_missing_key_is_heard_once_when_it_is_sent_again(wire, monkeypatch):
+    wire.add("One.", "Two.")
+    run = json.loads(treadle("run", "--json", "first").stdout)["run"]
+    with monkeypatch.context() as elsewhere:
+        elsewhere.delenv("OPENAI_API_KEY")
+        elsewhere.delenv("OPENAI_BASE_URL")
+        refused = treadle("send", run, "second")
+        with pytest.raises(ConfigError, match="needs a key"):
+            asyncio.run(Agent().send(run, "second"))
+    assert (refused.exit_code, "recorded" in refused.stderr) == (2, False)
+    assert treadle("send", run, "second").stdout == "Two.\n"
+    assert [each["content"] for each in wire.requests[-1]["messages"][1:]] == ["first", "One.", "second"]
+
+
+def test_a_message_to_a_waiting_run_says_that_it_is_kept(wire):
+    wire.add(call("mail", to="ann"), "Sent.")
+    parked = park()
+    result = treadle("send", parked["run"], "Hurry")
+    assert (result.exit_code, "The message is recorded" in result.stderr) == (3, True)
+    treadle("approve", parked["requests"][0]["id"])
+    assert last_message(wire) == "Hurry"
+
+
+def test_a_run_goes_on_after_its_agent_file_was_renamed(wire):
+    Path("old.md").write_text("---\ntools: [ask_human]\n---\n")
+    wire.add(call("ask_human", question="Colour?"), "Blue.")
+    parked, new = park(agent="old.md"), Path("old.md").rename("new.md")
+    assert "name it with -a" in treadle("answer", parked["requests"][0]["id"], "blue").stderr
+    assert "name: old" in treadle("resume", parked["run"], "-a", new).stderr
+    new.write_text("---\nname: old\ntools: [ask_human]\n---\n")
+    assert treadle("resume", parked["run"], "-a", new).stdout == "Blue.\n"
+
+
+def test_a_sub_agent_has_its_parents_model_whatever_the_default_is_now(wire, monkeypatch):
+    Path("lead.md").write_text("---\ntools: [ask_human]\nagents: [./agent.md]\n---\n")
+    wire.add(call("ask_human", question="Go?"), call("dispatch_agent", agent="clerk", task="x"), "a", "b")
+    request = park(agent="lead.md")["requests"][0]["id"]
+    monkeypatch.setenv("TREADLE_MODEL", "openai-chat:another")
+    assert treadle("answer", request, "yes").stdout == "b\n"
+    assert len({each["model"] for each in wire.requests}) == 1

@@ -1,5 +1,6 @@
 """`treadle resume`, `send` and `cancel`, and going on after a decision."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -10,6 +11,7 @@ from treadle.cli.outcome import conclude, ending, exit_code
 from treadle.cli.progress import display
 from treadle.cli.reading import Recorded, recorded
 from treadle.cli.signals import in_loop
+from treadle.core.apply import fold
 from treadle.core.errors import ConfigError, RunBusy
 from treadle.core.events import Said
 from treadle.core.outcomes import Cancelled, Done, Waiting
@@ -51,13 +53,19 @@ async def send(
     """Continue a run that has ended, or steer a live one at its next turn. TEXT "-" reads standard input."""
     content = content_of([await keyboard.text_of(text), *map(Path, attach)])
     found = await recorded(run, store, given)
-    host = launch.host_for({"store": store})
-    if found.origin is not None and not await _served(found, store):
-        agent = found.agent  # first, so that a mistake in the options leaves nothing behind
-        await launch.root_of(host, agent, found.start.run)
-        host.scrub.add(agent.secrets)
-    await host.store.post({found.start.run: host.scrub(Said(content))})
-    return await carry_on(found, "The message", store, as_json, quiet)
+    host, root = launch.host_for({"store": store}), found.start.run
+    if found.origin is None or await _served(found, store):
+        await host.store.post({root: host.scrub(Said(content))})
+    elif await host.store.driven(root):
+        with suppress(ConfigError):  # its driver has the agent, which this process needs only for secrets
+            host.scrub.add(options.load(found.origin, lenient=True).secrets)
+        await host.store.post({root: host.scrub(Said(content))})
+    else:
+        await launch.post(host, found.agent, root, content)
+    code = await carry_on(found, "The message", store, as_json, quiet)
+    if code == Waiting.exit_code and fold(await host.store.events(root)).pending:
+        output.tell("The message is recorded. The model will hear it once these requests are settled.")
+    return code
 
 
 @click.command()

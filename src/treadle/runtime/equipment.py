@@ -32,9 +32,11 @@ if TYPE_CHECKING:
 async def equip(driver: "Driver") -> AsyncIterator["Equipment"]:
     agents = tree.agents(driver)
     agent = agents[0]
-    router = None if agent.parts.flow else router_for(agents, driver.state.setup.models)
+    recorded = next(filter(None, (each.state.setup.models for each in tree.lineage(driver))), ())
+    router = None if agent.parts.flow else router_for(agents, recorded)
     if driver.parent is None:
-        check_team(agents)
+        for member in agent.parts.team:
+            check_models([member, agent], recorded)
     _keep_secrets(driver, agent, router, *agent.parts.toolsets)
     async with AsyncExitStack() as stack:
         if router is not None:
@@ -89,12 +91,12 @@ def default_model() -> str:
     return os.environ.get("TREADLE_MODEL", "").strip() or "local"
 
 
-def check_team(agents: Sequence["Agent[Any]"]) -> None:
-    """A sub-agent's missing key or price is an error at the start, not halfway through."""
+def check_models(agents: Sequence["Agent[Any]"], recorded: Sequence[str]) -> None:
+    """A missing key or price, the first agent's or its team's, is an error now and not halfway through."""
+    if agents[0].parts.flow is None:
+        router_for(agents, recorded)
     for member in agents[0].parts.team:
-        if member.parts.flow is None:
-            router_for([member, *agents])
-        check_team([member, *agents])
+        check_models([member, *agents], recorded)
 
 
 class Equipment:

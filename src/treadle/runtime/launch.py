@@ -13,10 +13,10 @@ from treadle.core.events import Event, Said, Started
 from treadle.core.messages import Content
 from treadle.core.outcomes import Outcome
 from treadle.core.ports.store import Store
-from treadle.core.state import summarise
+from treadle.core.state import last_setup, summarise
 from treadle.runtime.answers import typed
 from treadle.runtime.driver import Driver
-from treadle.runtime.equipment import equip
+from treadle.runtime.equipment import check_models, equip
 from treadle.runtime.host import Ask, Host, Watch
 from treadle.runtime.journal import Journal
 from treadle.stores import open_store
@@ -105,13 +105,21 @@ async def resume(host: Host, agent: "Agent[Any]", run: str) -> Outcome[Any]:
 async def send(
     host: Host, agent: "Agent[Any]", run: str, content: tuple[Content, ...]
 ) -> Outcome[Any] | None:
-    root = await root_of(host, agent, run)
-    host.scrub.add(agent.secrets)
-    await host.store.post({root: host.scrub(Said(content))})
+    root = await post(host, agent, run, content)
     try:
         return await resume(host, agent, root)
     except RunBusy:
         return None
+
+
+async def post(host: Host, agent: "Agent[Any]", run: str, content: tuple[Content, ...]) -> str:
+    """Leave a message for the root, and name it. A missing key leaves none, so a retry says it once."""
+    root = await root_of(host, agent, run)
+    if not await host.store.driven(root):
+        check_models([agent], () if agent.parts.models else last_setup(await host.store.events(root)).models)
+    host.scrub.add(agent.secrets)
+    await host.store.post({root: host.scrub(Said(content))})
+    return root
 
 
 async def root_of(host: Host, agent: "Agent[Any]", run: str) -> str:
@@ -119,6 +127,7 @@ async def root_of(host: Host, agent: "Agent[Any]", run: str) -> str:
     root = summary if summary.parent is None else await host.store.summary(summary.root)
     if root.agent != agent.name:
         raise ConfigError(
-            f"Run {root.run} belongs to agent '{root.agent}', not '{agent.name}'. Fork it instead."
+            f"Run {root.run} belongs to agent '{root.agent}', not '{agent.name}'. "
+            f"If it is the same agent, give it its old name (name: {root.agent}). If not, fork the run."
         )
     return root.run

@@ -16,6 +16,7 @@ from treadle.models import Price
 from treadle.runtime import duties, parts
 from treadle.runtime.agent import Agent, Peers
 from treadle.runtime.agent_file.document import read_text
+from treadle.tools.box import listed
 from treadle.tools.python import load_function
 from treadle.tools.shape import shape_of
 
@@ -146,5 +147,5 @@ KEYS: dict[str, Callable[[Any, Place], object]] = {
     "deliver": lambda value, place: _targets(value, place, "deliver"),
     "notify": lambda value, place: _targets(value, place, "notify"),
     "next_run": lambda value, place: duties.next_run(value) or False,
-    "secrets": lambda value, place: [_text(item, place) for item in parts.listed(value)],
+    "secrets": lambda value, place: [_text(item, place) for item in listed(value)],
 }
