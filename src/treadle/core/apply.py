@@ -365,7 +365,7 @@ def _call_finished(state: State, event: e.CallFinished) -> None:
                 task.text = post.text
     elif event.loads or slot.result is not whole:
         _load(state, event.loads if slot.result is whole else (*event.loads, RECALL))
-    if len(state.batch) == 1 or all(each.phase == "finished" for each in state.batch.values()):
+    if all(each.phase == "finished" for each in reversed(state.batch.values())):  # the last tends to end last
         _close_batch(state)
 
 

@@ -11,6 +11,7 @@ from treadle.core.errors import ToolError
 from treadle.core.messages import Call, Part, Reply
 
 MAX_NESTING = 64
+MOST_CALLS = 1000  # in one reply, since each step of a batch looks at all of its calls
 
 
 def derive_id(*parts: object, length: int = 12) -> str:

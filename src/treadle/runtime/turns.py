@@ -3,7 +3,7 @@
 from typing import assert_never
 
 from treadle.core import compaction, size
-from treadle.core.calls import with_unique_ids
+from treadle.core.calls import MOST_CALLS, with_unique_ids
 from treadle.core.errors import ModelError
 from treadle.core.events import (
     Asking,
@@ -53,6 +53,9 @@ async def _take_turn(journal: Journal, kit: Kit) -> Event:
             "rest and its reply was not used. Give the server a larger context, and set context_window."
         )
         return ModelFailed("overflow", message, read, reply.usage)
+    if (count := len(reply.calls)) > MOST_CALLS:
+        message = f"The model made {count:,} calls in one reply, and the limit is {MOST_CALLS:,}. None ran."
+        return ModelFailed("rejected", message, usage=reply.usage)
     return Replied(with_unique_ids(reply, state.call_ids, state.turns))
 
 
