@@ -43,6 +43,31 @@ def test_a_second_signal_ends_a_process_whose_event_loop_is_blocked(wire):
     assert "no driver" in treadle("runs").stdout
 
 
+def test_show_tells_a_live_run_from_a_crashed_one(wire):
+    with held(wire) as (_, run):
+        assert treadle("show", run).stdout.splitlines()[-1].startswith("running")
+    standing, way_on = treadle("show", run).stdout.splitlines()[-2:]
+    assert standing.startswith("no driver")
+    assert way_on == f"To go on: treadle resume {run}"
+
+
+def test_a_live_run_hears_a_message_from_a_process_that_cannot_load_its_agent(wire):
+    with held(wire) as (process, run):
+        Path("agent.md").unlink()
+        assert treadle("send", run, "Also this").exit_code == 0
+        wire.add("Both done.")
+        Path("go").touch()
+        assert outcome_of(process) == (0, "done")
+    assert wire.requests[-1]["messages"][-1]["content"] == "Also this"
+
+
+def test_a_run_raises_no_python_warning(wire, monkeypatch):
+    monkeypatch.setenv("PYTHONWARNINGS", "always")
+    wire.add(call("add", a=1, b=2), "3")
+    with spawn("run", "-a", "agent.md", "--quiet", "go") as process:
+        assert process.communicate(timeout=PATIENCE) == (b"3\n", b"")
+
+
 def test_a_signal_ends_the_wait_for_standard_input():
     Path("tools.py").write_text("open('loaded', 'w')\ndef ping() -> str: ...")
     with spawn("run", "-a", "agent.md", "-", stdin=subprocess.PIPE) as process:

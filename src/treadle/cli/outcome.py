@@ -43,25 +43,25 @@ def answer(done: Done[Any]) -> str:
     return text if text.endswith("\n") else f"{text}\n"
 
 
-def ending(summary: Summary) -> list[Line]:
-    outcome = summary.outcome
-    lines: list[Line] = [[words.standing_of(summary), dim(f" · {words.totals(summary)} · run {summary.run}")]]
+def ending(summary: Summary, idle: bool = False) -> list[Line]:
+    outcome, facts = summary.outcome, f" · {words.totals(summary)} · run {summary.run}"
+    lines: list[Line] = [[words.standing(outcome, idle), dim(facts)]]
     if isinstance(outcome, Waiting):
         for request in outcome.requests:
             lines += [[], *requests.with_commands(request)]
     elif outcome is not None and not isinstance(outcome, Done):
         lines += block(outcome.detail)
-        if (way := _way_on(outcome, summary.root)) is not None:
-            lines.append([dim("To go on: "), Span(way, "bold")])
+    if way := command_line("resume", summary.root) if idle else _way_on(outcome, summary.root):
+        lines.append([dim("To go on: "), Span(way, "bold")])
     return lines
 
 
-def _way_on(outcome: Outcome[Any], run: str) -> str | None:
+def _way_on(outcome: Outcome[Any] | None, run: str) -> str | None:
     match outcome:
         case Limited(reason) if reason in _RAISE:
             return command_line("resume", run, _RAISE[reason])
-        case Failed() | Cancelled():
+        case Failed() | Cancelled() | Limited():
             return command_line("resume", run)
-        case Incomplete() | Limited():
+        case Incomplete():
             return command_line("send", run, "TEXT")
     return None

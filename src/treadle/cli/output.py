@@ -21,7 +21,7 @@ def reserve() -> None:
     if sys.stdout is sys.__stdout__ and sys.stdout is not None:
         # For good, since a tool's thread or exit handler may outlive the command.
         sys.stdout.flush()
-        context.meta[_RESERVED] = os.fdopen(os.dup(1), "w", encoding="utf-8")
+        context.meta[_RESERVED] = os.fdopen(os.dup(1), "w", encoding="utf-8", closefd=False)
         os.dup2(2, 1)
         sys.stdout = sys.stderr
     else:

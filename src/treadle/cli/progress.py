@@ -40,6 +40,7 @@ class Plain(Quiet):
     def __init__(self, columns: int = 200) -> None:
         self.narrators: defaultdict[str, Narrator] = defaultdict(lambda: Narrator(columns))
         self._introduced: set[str] = set()
+        self._asked: dict[str, int] = {}  # each run's latest turn. A limit's summary is not one.
         self._held: list[Line] | None = None
         self._streamed = self._mid_line = False
         self._told: dict[tuple[str, str | None], tuple[str, float]] = {}
@@ -47,7 +48,8 @@ class Plain(Quiet):
     def __call__(self, update: Update) -> None:
         narrator = self.narrators[update.run]
         match event := update.event:
-            case e.Asking():
+            case e.Asking(turn):
+                self._asked[update.run] = turn
                 self.asking(update)
             case e.Delta():
                 self.delta(update, event)
@@ -110,7 +112,8 @@ class Plain(Quiet):
         if update.depth or delta.thought or not (self._streamed or delta.text.strip()):
             return
         if not self._streamed:
-            self.say(update, [[f"turn {self.narrators[update.run].turn + 1}"]])
+            turn = self.narrators[update.run].turn + 1
+            self.say(update, [[f"turn {turn}" if self._asked.get(update.run) == turn else "summary"]])
             self._streamed = True
         for position, piece in enumerate(delta.text.replace("\r\n", "\n").split("\n")):
             if position:
@@ -140,21 +143,14 @@ class Plain(Quiet):
         match update.event:
             case e.Configured(setup) if update.run not in self._introduced:
                 self._introduced.add(update.run)
-                return [
-                    [
-                        dim(
-                            words.dotted(
-                                f"run {update.run}", "" if update.depth else update.agent, *setup.models
-                            )
-                        )
-                    ]
-                ]
+                agent = "" if update.depth else update.agent  # a child's lines are labelled with it
+                return [[dim(words.dotted(f"run {update.run}", agent, *setup.models))]]
             case e.Resumed() if not update.depth and update.run not in self._introduced:
                 self._introduced.add(update.run)
                 return [[dim(words.dotted(f"run {update.run}", update.agent, "resumed"))]]
             case e.Stopped(outcome) if update.depth:
                 spent = words.dotted(words.count(outcome.turns, "turn"), words.tokens(outcome.usage))
-                return [[words.standing(outcome.name, getattr(outcome, "reason", None)), dim(f" · {spent}")]]
+                return [[words.standing(outcome), dim(f" · {spent}")]]
         return []
 
     def _end_line(self) -> None:

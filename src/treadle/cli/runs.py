@@ -7,7 +7,8 @@ from datetime import datetime
 import click
 
 from treadle.cli import options, output, words
-from treadle.cli.ink import Line, Span, dim, render, table, width
+from treadle.cli.ink import Line, dim, render, table, width
+from treadle.cli.reading import without_driver
 from treadle.cli.signals import in_loop
 from treadle.core.errors import ConfigError
 from treadle.core.outcomes import Done, NotDone
@@ -71,8 +72,7 @@ async def runs(
 async def _listing(found: list[Summary], store: Store) -> list[Line]:
     rows: list[Line] = []
     for each in found:
-        idle = each.outcome is None and not await store.driven(each.run)
-        standing = Span("no driver", "yellow") if idle else words.standing_of(each)
+        standing = words.standing(each.outcome, await without_driver(each, store))
         spent = f"{each.turns:,}", f"{each.usage.tokens:,}", words.money(each.usage.cost)
         rows.append([each.run, dim(words.moment(each.created)), each.agent, standing, *spent])
     heads = ["RUN", "STARTED", "AGENT", "OUTCOME", ">TURNS", ">TOKENS", ">COST"]

@@ -1,5 +1,6 @@
 """`treadle show`."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from treadle.cli import options, output, words
 from treadle.cli.ink import Line, Span, dim, table
 from treadle.cli.narrate import Narrator
 from treadle.cli.outcome import ending
-from treadle.cli.reading import Journals, journals_of
+from treadle.cli.reading import Journals, journals_of, without_driver
 from treadle.cli.signals import in_loop
 from treadle.core import events as e
 from treadle.core.apply import fold
@@ -19,6 +20,7 @@ from treadle.core.ledger import SHARES, Entry, ledger
 from treadle.core.state import last_setup, summarise
 from treadle.core.summary import Summary, report
 from treadle.replay.sent import no_turn, request_of
+from treadle.stores import open_store
 
 
 @click.command()
@@ -72,7 +74,9 @@ async def show(
         summary, *below = _summaries(journals)
         output.write_json(report(summary) | {"descendants": [report(each) for each in below]})
     else:
-        output.write_lines(_page(journals, full))
+        summaries = _summaries(journals)
+        idle = not os.path.isfile(run) and await without_driver(summaries[0], open_store(store))
+        output.write_lines(_page(journal, summaries, full, idle))
 
 
 def transcript(journal: Sequence[e.Event], full: bool = False, part: slice = slice(None)) -> Iterator[Line]:
@@ -84,13 +88,12 @@ def transcript(journal: Sequence[e.Event], full: bool = False, part: slice = sli
         elif isinstance(event, e.Said):
             lines = [[], *lines, []]
         elif isinstance(event, e.Stopped) and position < len(journal) - 1:
-            lines = [[words.standing(event.outcome.name, getattr(event.outcome, "reason", None))]]
+            lines = [[words.standing(event.outcome)]]
         if position in shown:
             yield from lines
 
 
-def _page(journals: Journals, full: bool) -> Iterator[Line]:
-    journal, summaries = next(iter(journals.values())), _summaries(journals)
+def _page(journal: Sequence[e.Event], summaries: Sequence[Summary], full: bool, idle: bool) -> Iterator[Line]:
     summary = summaries[0]
     models = last_setup(journal).models
     parent = f"sub-agent of {summary.parent}" if summary.parent else ""
@@ -99,16 +102,17 @@ def _page(journals: Journals, full: bool) -> Iterator[Line]:
     yield from transcript(journal, full)
     if len(summaries) > 1:
         yield []
-        yield from table(["AGENT", "RUN", "OUTCOME", ">TURNS", ">TOKENS", ">COST", ">TIME"], _tree(summaries))
+        heads = ["AGENT", "RUN", "OUTCOME", ">TURNS", ">TOKENS", ">COST", ">TIME"]
+        yield from table(heads, _tree(summaries, idle))
     yield []
-    yield from ending(summary)
+    yield from ending(summary, idle)
 
 
 def _summaries(journals: Journals) -> list[Summary]:
     return [summarise(fold(journal)) for journal in journals.values()]
 
 
-def _tree(summaries: Sequence[Summary]) -> Iterator[Line]:
+def _tree(summaries: Sequence[Summary], idle: bool) -> Iterator[Line]:
     children: defaultdict[str | None, list[Summary]] = defaultdict(list)
     for summary in summaries[1:]:
         children[summary.parent].append(summary)
@@ -118,7 +122,7 @@ def _tree(summaries: Sequence[Summary]) -> Iterator[Line]:
         yield [
             f"{branch}{node.agent}",
             node.run,
-            words.standing_of(node),
+            words.standing(node.outcome, idle),
             *spent,
             words.span_of(node.elapsed),
         ]

@@ -2,18 +2,20 @@
 
 import json
 import time
+from typing import Any
 
 from treadle.cli.ink import Span, Style
 from treadle.core.calls import arguments_of
 from treadle.core.errors import ToolError
 from treadle.core.messages import Call, Usage
+from treadle.core.outcomes import Outcome
 from treadle.core.summary import Summary
 from treadle.core.words import content as content
 from treadle.core.words import count as count
 from treadle.core.words import money as money
 from treadle.core.words import span_of as span_of
 
-STYLES: dict[str, Style] = {"done": "green", "waiting": "yellow", "cancelled": "yellow", "running": "cyan"}
+STYLES: dict[str, Style] = {"done": "green", "waiting": "yellow", "cancelled": "yellow"}
 
 
 def moment(at: float) -> str:
@@ -35,13 +37,12 @@ def totals(summary: Summary) -> str:
     return dotted(count(summary.turns, "turn"), *spent, span_of(summary.elapsed))
 
 
-def standing(name: str, reason: str | None = None) -> Span:
+def standing(outcome: Outcome[Any] | None, idle: bool = False) -> Span:
+    """`idle` is for a run with no outcome that nobody drives."""
+    if outcome is None:
+        return Span("no driver", "yellow") if idle else Span("running", "cyan")
+    name, reason = outcome.name, getattr(outcome, "reason", None)
     return Span(f"{name}: {reason}" if reason else name, STYLES.get(name, "red"))
-
-
-def standing_of(summary: Summary) -> Span:
-    outcome = summary.outcome
-    return standing(outcome.name, getattr(outcome, "reason", None)) if outcome else standing("running")
 
 
 def arguments(call: Call) -> str:
