@@ -184,3 +184,40 @@ def test_a_piped_run_loads_nothing_that_draws(wire):
     loaded = {line.split("|")[-1].strip() for line in report.splitlines()}
     assert "aiohttp" in loaded
     assert not loaded & {"rich", "prompt_toolkit", "mcp", "pydantic", "dbos", "markdown_it"}
+
+
+def test_store_and_json_may_come_before_the_command(wire):
+    wire.add("ok")
+    run = json.loads(treadle("--store", "other.db", "--json", "run", "go").stdout)["run"]
+    assert [each["run"] for each in json.loads(treadle("--store=other.db", "runs", "--json").stdout)] == [run]
+    assert treadle("runs", "--json").stdout == "[]\n"
+
+
+def test_an_empty_list_of_tools_takes_the_files_away(wire):
+    wire.add("ok")
+    assert treadle("run", "-a", "agent.md", "--tools", "", "go").exit_code == 0
+    assert not wire.requests[0].get("tools")
+
+
+@pytest.mark.parametrize(("words", "hint"), [(["-5 + 3?"], "after --"), (["what", "now"], "Put quotes")])
+def test_a_prompt_that_is_taken_for_something_else_gets_a_hint(wire, words, hint):
+    result = treadle("run", *words)
+    assert (result.exit_code, hint in result.stderr) == (2, True)
+    wire.add("ok")
+    assert treadle("run", "--", " ".join(words)).exit_code == 0
+    assert wire.requests[0]["messages"][-1]["content"] == " ".join(words)
+
+
+def test_the_summary_at_a_limit_is_not_shown_as_a_turn(wire):
+    wire.add(call("add", a=1, b=1), "So far: 2.")
+    shown = treadle("run", "-a", "agent.md", "--max-turns", 1, "go").stderr
+    assert "summary\n  │ So far: 2." in shown
+    assert "turn 2" not in shown
+
+
+@pytest.mark.parametrize(("count", "code", "results"), [(1000, 0, 1000), (1001, 1, 0)])
+def test_one_reply_may_make_a_thousand_calls_and_no_more(wire, count, code, results):
+    wire.add(calls(*(call("add", a=each, b=1) for each in range(count))), "ok")
+    result = treadle("run", "-a", "agent.md", "go")
+    assert (result.exit_code, result.stderr.count("← add")) == (code, results)
+    assert ("the limit is 1,000" in result.stderr) == bool(code)

@@ -8,7 +8,7 @@ from support.wire import call, calls
 
 def test_init_writes_an_agent_that_works(wire):
     assert treadle("init", "new/agent").exit_code == 0
-    tools = call("add_numbers", a=17, b=38), call("reverse_string", text="abc"), call("get_current_time")
+    tools = call("add_numbers", a=17, b=38), call("reverse_string", text="abc"), call("current_time")
     wire.add(calls(*tools), "55")
     assert treadle("run", "-a", "new/agent/agent.md", "What is 17 + 38?").stdout == "55\n"
     total, backwards, now = (message["content"] for message in wire.requests[1]["messages"][-3:])
@@ -60,3 +60,17 @@ def test_check_names_what_is_wrong(front_matter, code, message, monkeypatch):
     result = treadle("check", "bad.md")
     assert result.exit_code == code
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("agent", "kind", "result"),
+    [("new/agent.md", "number", "3.5"), (Path(__file__).parents[2] / "examples/first", "integer", "`int`")],
+)
+def test_a_first_agent_adds_fractions_or_says_that_it_takes_whole_numbers(wire, agent, kind, result):
+    treadle("init", "new")
+    wire.add(call("add_numbers", a=1.5, b=2), "ok")
+    assert treadle("run", "-a", agent, "What is 1.5 + 2?").exit_code == 0
+    offered = {tool["function"]["name"]: tool["function"] for tool in wire.requests[0]["tools"]}
+    assert list(offered) == ["current_time", "add_numbers", "reverse_string"]
+    assert offered["add_numbers"]["parameters"]["properties"]["a"]["type"] == kind
+    assert result in wire.requests[1]["messages"][-1]["content"]

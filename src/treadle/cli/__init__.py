@@ -57,6 +57,14 @@ class Commands(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """`--store` and `--json` belong to the command, and may stand before it too."""
+        end = 0
+        while end < len(args) and args[end].partition("=")[0] in ("--store", "--json"):
+            end += 2 if args[end] == "--store" else 1
+        moved = [args[end], *args[:end], *args[end + 1 :]] if end < len(args) else args
+        return super().parse_args(ctx, moved)
+
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         for word in args:
             if word != word.encode(errors="replace").decode():
@@ -81,6 +89,10 @@ def _explained() -> Iterator[None]:
     except TreadleError as error:
         output.error(str(error))
         sys.exit(2 if isinstance(error, ConfigError | NotFound) else 1)
+    except click.UsageError as error:
+        if hint := _about_text(error):
+            raise click.UsageError(error.format_message() + hint, error.ctx) from None
+        raise
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except BrokenPipeError:
@@ -92,6 +104,15 @@ def _explained() -> Iterator[None]:
             where = "The current folder is gone: "
         output.error(f"{where}{error.strerror or error}.")
         sys.exit(1)
+
+
+def _about_text(error: click.UsageError) -> str:
+    """What to do when a prompt or an answer was taken for something else."""
+    if error.ctx is None or not {"prompt", "text"} & {each.name for each in error.ctx.command.params}:
+        return ""
+    if isinstance(error, click.NoSuchOption) and not error.possibilities:
+        return " If this is your text, put it last, after --."
+    return ". Put quotes around text of several words." if "extra argument" in error.message else ""
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -24,7 +24,7 @@ TOOLS = '''\
 from datetime import datetime
 
 
-def get_current_time() -> str:
+def current_time() -> str:
     """Get the current date and time."""
     return datetime.now().astimezone().isoformat(timespec="seconds")
 
