@@ -80,7 +80,7 @@ def router_for(agents: Sequence["Agent[Any]"], recorded: Sequence[str] = ()) -> 
     router = connect(models, base_url=base_url, price=price)
     if any(agent.limits.cost is not None for agent in agents) and not router.priced:
         raise ConfigError(
-            f"Agent {agents[0].name} is under a cost limit, but the price of {', '.join(router.names)} "
+            f"Agent {agents[0].name} is under a cost limit, but the price of {', '.join(router.unpriced)} "
             "is unknown. Limit tokens instead, or state it in dollars per million tokens: "
             "price: {input: 3, output: 15}."
         )
