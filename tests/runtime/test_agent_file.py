@@ -198,3 +198,23 @@ def test_options_override_the_file_and_a_turn_limit_reaches_the_stages_of_a_pipe
     agent = load(Origin(str(path), {"model": "local", "allow": ["c"], "limits": {"turns": 30}}))
     assert (agent.model, agent.permissions.allow, agent.permissions.deny) == (["local"], ("a", "c"), ("b",))
     assert agent.pipeline[0].limits == Limits(turns=30, tokens=9)
+
+
+@pytest.mark.parametrize(
+    "rules", ["shell(rm *), shell(sudo *)", "shell(rm *) shell(sudo *)", "shell(f(a)), fetch, shell(sudo *)"]
+)
+def test_rules_that_run_together_are_refused_and_not_left_to_match_nothing(tmp_path, rules):
+    (path := tmp_path / "a.md").write_text(f"---\npermissions:\n  deny: {rules}\n---\n")
+    with pytest.raises(ConfigError, match=r"a\.md:\d: .* several rules in one"):
+        Agent.load(path)
+    assert Agent(permissions={"deny": ["shell(python -c f(a), g(b))", "shell(echo :), ok)"]})
+
+
+def test_a_schema_file_may_have_comments_and_its_mistakes_get_their_line(tmp_path):
+    (path := tmp_path / "a.md").write_text("---\noutput: ./s.json\n---\n")
+    (tmp_path / "s.json").write_text('// A count.\n{"type": "integer",}')
+    assert Agent.load(path).output == {"type": "integer"}
+    for text, message in [('{\n"type" "integer"}', r"s\.json:2:"), ("", "one object"), ("[]", "one object")]:
+        (tmp_path / "s.json").write_text(text)
+        with pytest.raises(ConfigError, match=message):
+            Agent.load(path)

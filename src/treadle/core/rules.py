@@ -41,7 +41,19 @@ def parse(rule: str) -> tuple[str, str | None]:
         raise ConfigError(
             f"{rule!r} is not a rule. Write a tool's name, or a name and a pattern: shell(git *)."
         )
+    if _runs_together(found[2] or ""):
+        raise ConfigError(f"{rule!r} is several rules in one. Give each on its own, as items of a list.")
     return found[1].lower(), found[2] and found[2].strip()
+
+
+def _runs_together(pattern: str) -> bool:
+    """Read as one rule, `shell(rm *), shell(sudo *)` would match neither command."""
+    depth = 0
+    for found in re.finditer(r"\(|\)([,; ][\w*, -]{1,200}\()?", pattern):
+        if found[1] and depth == 0:
+            return True
+        depth += 1 if found[0] == "(" else 0 if found[1] else -1
+    return False
 
 
 def names(rule: str, spec: ToolSpec) -> bool:

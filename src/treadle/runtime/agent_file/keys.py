@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -86,13 +86,18 @@ def _output(value: object, place: Place) -> object:
     if isinstance(value, str) and (kind := _function(value, place)) is not None:
         return kind
     if not isinstance(value, dict):
-        path = place.path(value)
-        try:
-            value = msgspec.json.decode(read_text(path, "the output schema"), type=dict[str, Any])
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise ConfigError(f"{path} is not a JSON Schema: {error}.") from None
+        value = _schema(place.path(value))
     shape_of(value)
     return value
+
+
+def _schema(path: Path) -> dict[str, Any]:
+    from treadle.tools.mcp import jsonc
+
+    text = jsonc.plain(read_text(path, "the output schema"))
+    if not (text.strip() and isinstance(schema := jsonc.parse(text, path), dict)):
+        raise ConfigError(f'{path} is not a JSON Schema. It should hold one object: {{"type": …}}.')
+    return cast(dict[str, Any], msgspec.to_builtins(schema))
 
 
 def _review(value: object, place: Place) -> object:
