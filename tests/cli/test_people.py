@@ -232,3 +232,40 @@ def test_a_sub_agent_has_its_parents_model_whatever_the_default_is_now(wire, mon
     monkeypatch.setenv("TREADLE_MODEL", "openai-chat:another")
     assert treadle("answer", request, "yes").stdout == "b\n"
     assert len({each["model"] for each in wire.requests}) == 1
+
+
+def test_python_tools_work_in_the_files_workspace_before_and_after_a_wait(wire, folder):
+    Path("agent.md").write_text(Path("agent.md").read_text().replace("name:", "workspace: ./desk\nname:"))
+    Path("note.txt").write_text("A note.")
+    Path("desk").mkdir()
+    Path("desk/go").touch()
+    Path("go").touch()
+    wire.add(call("hold"), call("mail", to="ann"), "Sent.")
+    assert treadle("approve", park("--attach", "note.txt")["requests"][0]["id"]).exit_code == 0
+    assert sorted(path.name for path in (folder / "desk").iterdir()) == ["go", "held", "sent.txt"]
+
+
+def test_an_expired_request_shows_the_command_that_goes_on(wire):
+    Path("hasty.md").write_text("---\ntools: [ask_human]\nlimits: {wait_time: 2s}\n---\n")
+    wire.add(call("ask_human", question="Colour?"), "Nobody said.")
+    parked = park(agent="hasty.md")
+    until(lambda: time.time() > parked["requests"][0]["expires"])
+    shown = treadle("show", parked["run"]).stdout
+    assert "· expired" in shown
+    assert treadle(*shown.splitlines()[-1].split()[2:]).stdout == "Nobody said.\n"
+
+
+def test_an_approval_that_lapsed_says_why_it_is_asked_again(wire):
+    wire.add(call("mail", to="ann"))
+    request = park()["requests"][0]["id"]
+    Path("tools.py").write_text(Path("tools.py").read_text().replace("Send a letter", "Send a parcel"))
+    result = treadle("approve", request)
+    assert (result.exit_code, "asked about again" in result.stderr) == (3, True)
+    assert not Path("sent.txt").exists()
+
+
+def test_a_decision_is_kept_when_the_agent_file_of_a_run_with_a_base_url_is_gone(wire):
+    wire.add(call("mail", to="ann"))
+    request = park("--base-url", wire.env["OPENAI_BASE_URL"])["requests"][0]["id"]
+    Path("agent.md").unlink()
+    assert "The decision is recorded" in treadle("approve", request).stderr

@@ -61,6 +61,7 @@ async def chat(
         run = await _latest(given, store)
     found = None if run is None else await recorded(run, store, given)
     agent = found.agent if found else options.load(given)
+    options.enter(found.start.workspace if found else agent.workspace)
     models = () if agent.parts.flow or (found and not agent.parts.models) else router_for([agent]).names
     drawn = keyboard.attended() and output.can_draw(output.stdout()) and not as_json
     async with held(agent) as boxes:

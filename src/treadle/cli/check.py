@@ -54,7 +54,9 @@ async def check(path: str | None, given: Origin, store: str | None, as_json: boo
         given = Origin(options.absolute(path), given.options)
     if given == Origin():
         raise click.UsageError("Name an agent file. `treadle init` writes one.")
-    findings = await _examine(options.load(given), None)
+    agent = options.load(given)
+    options.enter(agent.workspace)
+    findings = await _examine(agent, None)
     if as_json:
         output.write_json(_report(findings))
     else:

@@ -4,7 +4,7 @@ from typing import Literal
 
 import click
 
-from treadle.cli import keyboard, options
+from treadle.cli import keyboard, options, output
 from treadle.cli.reading import recorded
 from treadle.cli.signals import in_loop
 from treadle.cli.steer import carry_on
@@ -82,5 +82,13 @@ async def review(
 async def _decide(
     request: str, decision: Decision, file: str | None, store: str | None, as_json: bool, quiet: bool
 ) -> int:
-    root = await Runs(store).decide(request, decision)
-    return await carry_on(await recorded(root, store, Origin(file)), "The decision", store, as_json, quiet)
+    runs = Runs(store)
+    settled = await runs.store.request(request)
+    root = await runs.decide(settled.id, decision)
+    code = await carry_on(await recorded(root, store, Origin(file)), "The decision", store, as_json, quiet)
+    if settled.kind == "approval" and any(
+        (each.kind, each.call) == (settled.kind, settled.call) and each.id != settled.id
+        for each in (await runs.get(settled.run)).requests
+    ):
+        output.tell("This call is asked about again: its tool, or what it would change, is not as it was.")
+    return code

@@ -4,6 +4,7 @@ import functools
 import os
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -42,7 +43,11 @@ store_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
 attach_option = click.option(
-    "--attach", multiple=True, metavar="FILE", help="An image, a PDF or a text file to send. May be repeated."
+    "--attach",
+    multiple=True,
+    metavar="FILE",
+    callback=lambda context, parameter, paths: tuple(map(absolute, paths)),
+    help="An image, a PDF or a text file to send. May be repeated.",
 )
 
 
@@ -118,9 +123,10 @@ def merged(setup: Setup, given: Origin, default_model: str | None = None) -> Ori
         return given if given.file else None
     old, new, file = dict(recorded.options), given.options, given.file or recorded.file
     if "base_url" in old:
-        model = (old | new).get("model") or stated(file).get("model") or default_model
-        if not same_provider(setup.models or old.get("model"), model):  # its key must not go to the old host
-            del old["base_url"]
+        with suppress(ConfigError):  # a file that cannot be read is reported when it is loaded
+            model = (old | new).get("model") or stated(file).get("model") or default_model
+            if not same_provider(setup.models or old.get("model"), model):
+                del old["base_url"]  # its key must not go to the old host
     both = {
         "limits": old.get("limits", {}) | new.get("limits", {}),
         "allow": list(dict.fromkeys([*old.get("allow", ()), *new.get("allow", ())])),
@@ -135,6 +141,17 @@ def load(origin: Origin, *, lenient: bool = False) -> "Agent[Any]":
 
     output.reserve()
     return agent_file.load(origin, lenient=lenient)
+
+
+def enter(workspace: str | os.PathLike[str] | None) -> None:
+    """Move to a run's workspace, so that its tools find the same relative paths whoever drives it."""
+    try:
+        if workspace is not None:
+            os.chdir(workspace)
+    except OSError as error:
+        raise ConfigError(
+            f"The workspace {workspace} cannot be entered: {error.strerror}. Create or restore it."
+        ) from None
 
 
 def command_line(*words: str) -> str:

@@ -47,16 +47,10 @@ class Recorded:
 
     @cached_property
     def agent(self) -> "Agent[Any]":
-        """Moves to the run's workspace, so that its tools find relative paths where they did before."""
-        run, workspace = self.start.run, self.start.workspace
+        """Loading it moves this process to the run's workspace."""
         if self.origin is None:
             raise ConfigError(self.only_in_python())
-        try:
-            os.chdir(workspace)
-        except OSError as error:
-            raise ConfigError(
-                f"Run {run} cannot go on in its workspace, {workspace}: {error.strerror}. Restore it."
-            ) from None
+        options.enter(self.start.workspace)
         if (file := self.origin.file) is not None and not os.path.exists(file):
             raise ConfigError(f"There is no agent file {file}. If it has moved, name it with -a.")
         return options.load(self.origin)

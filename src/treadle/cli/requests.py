@@ -23,12 +23,12 @@ _REPLIES: dict[RequestKind, tuple[str, ...]] = {
     "question": ("answer {} TEXT", "deny {}"),
     "review": ("review {} approve", "review {} retry --note TEXT", "review {} reject"),
 }
+_EXPIRED = "expired"
 _DIFF: dict[str, Style] = {"+": "green", "-": "red", "@": "cyan"}
 
 
 def describe(request: Request) -> list[Line]:
-    expiry = "" if request.expires is None else f"expires in {words.span_of(request.expires - time.time())}"
-    reviewer = f"for {request.reviewer}" if request.reviewer else ""
+    reviewer, expiry = f"for {request.reviewer}" if request.reviewer else "", _expiry(request)
     facts = words.dotted(request.agent, f"run {request.run[:8]}", f"request {request.id}", reviewer, expiry)
     if request.kind in ("question", "review"):
         body = block(request.text)
@@ -42,13 +42,23 @@ def describe(request: Request) -> list[Line]:
 
 
 def with_commands(request: Request) -> list[Line]:
-    *others, last = [Span(command_line(reply.format(request.id)), "bold") for reply in _REPLIES[request.kind]]
+    ways = [reply.format(request.id) for reply in _REPLIES[request.kind]]
+    if _expiry(request) == _EXPIRED:
+        ways = [f"resume {request.run}"]
+    *others, last = [Span(command_line(way), "bold") for way in ways]
     return [
         *describe(request),
         [Span("│", "yellow")],
         *([_BAR, each] for each in others),
         [Span("╰ ", "yellow"), last],
     ]
+
+
+def _expiry(request: Request) -> str:
+    if request.expires is None:
+        return ""
+    left = request.expires - time.time()
+    return f"expires in {words.span_of(left)}" if left > 0 else _EXPIRED
 
 
 def _arguments(arguments: Mapping[str, Any]) -> list[Line]:

@@ -29,6 +29,7 @@ async def run(
     PROMPT "-" reads standard input, and "/SERVER__PROMPT name=value" is an MCP server's prompt.
     """
     agent = options.load(given)
+    options.enter(agent.workspace)
     async with AsyncExitStack() as stack:
         pieces: list[Piece] = []
         if agent.mcp is not None and servers.names_a_prompt(prompt):
