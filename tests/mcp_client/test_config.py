@@ -79,7 +79,7 @@ async def test_an_editors_file_works_with_its_variables_inputs_and_env_file(
     project = tmp_path / "project"
     write(
         project / ".env",
-        "\ufeff# note\r\nexport D=one # note\r\nE=\"two\\n#\"\r\nF_TOKEN = 'thr ee'\r\nBOTH=x\r\n",
+        "\ufeff# note\r\nexport D=one # note\r\nE=\"two\\n#\"\r\nF = 'thr ee'\r\nPAT=in-a-file\r\nBOTH=x\r\n",
     )
     toolset = MCP(write(project / name, frame % json.dumps({"inputs": inputs, "servers": servers})))
     monkeypatch.setenv("MY_PIN", "12345678")
@@ -87,9 +87,9 @@ async def test_an_editors_file_works_with_its_variables_inputs_and_env_file(
     warnings = []
     got = await started_with(toolset, tmp_path, warn=warnings.append)
     assert [got[name] for name in env] == [str(project / "src"), "[secret]", "eu", "mine|", "from the config"]
-    assert [got[name] for name in ("D", "E", "F_TOKEN", "cwd")] == ["one", "two\n#", "thr ee", str(project)]
+    assert [got[name] for name in ("D", "E", "F", "cwd")] == ["one", "two\n#", "thr ee", str(project)]
     assert len(warnings) == 1 and "${env:NOT_SET}" in warnings[0]
-    assert set(toolset.secrets) == {"12345678", "thr ee"}
+    assert set(toolset.secrets) == {"12345678", "in-a-file"}
 
 
 async def test_a_tiny_agents_file_works_and_its_servers_get_names(tmp_path):
