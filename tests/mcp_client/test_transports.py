@@ -4,6 +4,7 @@ import asyncio
 import sys
 
 import pytest
+import pytest_asyncio
 from mcp_client.kit import (
     SERVERS,
     Caller,
@@ -29,58 +30,76 @@ def origin():
         yield origin
 
 
-@pytest.fixture(params=["stdio", "http", "sse"])
-def way(request):
-    return request.param
-
-
 def entry(way, origin):
     return (
         current() if way == "stdio" else {"type": way, "url": origin + ("/sse" if way == "sse" else "/mcp")}
     )
 
 
-async def test_tools_resources_prompts_and_roots_all_work(way, origin, tmp_path):
-    async with opened({"s": entry(way, origin)}, tmp_path) as box:
-        assert await text(box, "s__add", a=17, b=38) == "55"
-        with pytest.raises(ToolError, match="'b' is a required"):
-            await use(box, "s__add", a=1)
-        assert (await use(box, "s__picture")).content == (Media("image/png", b"\x89PNG\r\n\x1a\n"),)
-        assert await text(box, "s__roots") == tmp_path.as_uri()
-        assert "Add before you subtract." in box.instructions
-
-        listed = await text(box, "s__list_resources")
-        assert "note://today  Today's note" in listed and "user://{name}" in listed
-        assert await text(box, "s__read_resource", uri="user://ann") == "All about ann."
-        assert (await use(box, "s__read_resource", uri="note://never")).status == "error"
-        assert tool(box, "s__read_resource").spec.source == "mcp:s"
-
-        review = Prompt("s__review", "Review some code.", (Argument("code", required=True), Argument("tone")))
-        assert box.prompts == (review,)
-        assert await box.prompt("s__review", {"code": "x.py"}) == (Text("Give a kind review of x.py."),)
-        for name, given, complaint in [
-            ("s__reviw", {}, "Did you mean 's__review'"),
-            ("s__review", {}, "needs a value for: code"),
-            ("s__review", {"cod": "x"}, "It takes: code, tone"),
-        ]:
-            with pytest.raises(ConfigError, match=complaint):
-                await box.prompt(name, given)
-
-        (offer,) = await box.describe()
-        assert offer.protocol == ("2025-11-25" if way == "sse" else "2026-07-28")
-        assert offer.tools == tuple(tool.spec for tool in box.tools)
-        assert offer.resources == (Resource("note://today", "today", "Today's note"),)
-        assert [template.uri for template in offer.templates] == ["user://{name}"]
-        assert offer.prompts == (review,)
-
-        before = box.tools
-        assert box.tools is before
-        await use(box, "s__grow", name=way)
-        await until(lambda: box.tools is not before)
-        assert await text(box, f"s__{way}") == "new"
+# A server takes seconds to import its SDK, so these tests share one for each transport.
+shares_a_server = pytest.mark.asyncio(loop_scope="module")
 
 
-async def test_overlapping_runs_each_get_their_own_questions_samples_and_progress(way, origin, tmp_path):
+@pytest.fixture(scope="module", params=["stdio", "http", "sse"])
+def way(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    return tmp_path_factory.mktemp("workspace")
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def box(way, origin, workspace):
+    with pytest.MonkeyPatch.context() as patch:  # `own_home` comes too late for a module's fixture
+        patch.setattr("platformdirs.user_data_path", lambda name, **_: workspace / name)
+        async with opened({"s": entry(way, origin)}, workspace) as box:
+            yield box
+
+
+@shares_a_server
+async def test_tools_resources_prompts_and_roots_all_work(box, way, workspace):
+    assert await text(box, "s__add", a=17, b=38) == "55"
+    with pytest.raises(ToolError, match="'b' is a required"):
+        await use(box, "s__add", a=1)
+    assert (await use(box, "s__picture")).content == (Media("image/png", b"\x89PNG\r\n\x1a\n"),)
+    assert await text(box, "s__roots") == workspace.as_uri()
+    assert "Add before you subtract." in box.instructions
+
+    listed = await text(box, "s__list_resources")
+    assert "note://today  Today's note" in listed and "user://{name}" in listed
+    assert await text(box, "s__read_resource", uri="user://ann") == "All about ann."
+    assert (await use(box, "s__read_resource", uri="note://never")).status == "error"
+    assert tool(box, "s__read_resource").spec.source == "mcp:s"
+
+    review = Prompt("s__review", "Review some code.", (Argument("code", required=True), Argument("tone")))
+    assert box.prompts == (review,)
+    assert await box.prompt("s__review", {"code": "x.py"}) == (Text("Give a kind review of x.py."),)
+    for name, given, complaint in [
+        ("s__reviw", {}, "Did you mean 's__review'"),
+        ("s__review", {}, "needs a value for: code"),
+        ("s__review", {"cod": "x"}, "It takes: code, tone"),
+    ]:
+        with pytest.raises(ConfigError, match=complaint):
+            await box.prompt(name, given)
+
+    (offer,) = await box.describe()
+    assert offer.protocol == ("2025-11-25" if way == "sse" else "2026-07-28")
+    assert offer.tools == tuple(tool.spec for tool in box.tools)
+    assert offer.resources == (Resource("note://today", "today", "Today's note"),)
+    assert [template.uri for template in offer.templates] == ["user://{name}"]
+    assert offer.prompts == (review,)
+
+    before = box.tools
+    assert box.tools is before
+    await use(box, "s__grow", name=way)
+    await until(lambda: box.tools is not before)
+    assert await text(box, f"s__{way}") == "new"
+
+
+@shares_a_server
+async def test_overlapping_runs_each_get_their_own_questions_samples_and_progress(box):
     async def run(name):
         ctx = Caller(name, [name.upper(), ""])
         assert await text(box, "s__interview", ctx, topic=name) == f"{name.upper()}, 30: sampled for {name}"
@@ -96,24 +115,23 @@ async def test_overlapping_runs_each_get_their_own_questions_samples_and_progres
         await until(lambda: len(ctx.steps) == 2)
         assert ctx.steps == [(name, 1, 2), (name, 2, 2)]
 
-    async with opened({"s": entry(way, origin)}, tmp_path) as box:
-        await asyncio.gather(*map(run, ["ann", "bob", "cy", "di"]))
+    await asyncio.gather(*map(run, ["ann", "bob", "cy", "di"]))
 
 
-async def test_a_cancelled_call_is_cancelled_in_the_server_and_the_next_works(way, origin, tmp_path):
+@shares_a_server
+async def test_a_cancelled_call_is_cancelled_in_the_server_and_the_next_works(box, tmp_path):
     mark = tmp_path / "mark"
-    async with opened({"s": entry(way, origin)}, tmp_path) as box:
-        call = asyncio.create_task(use(box, "s__wait", path=str(mark)))
-        await until(mark.exists)
-        await cancel(call)
-        await until(lambda: mark.read_text() == "cancelled")
-        assert await text(box, "s__add", a=1, b=2) == "3"
+    call = asyncio.create_task(use(box, "s__wait", path=str(mark)))
+    await until(mark.exists)
+    await cancel(call)
+    await until(lambda: mark.read_text() == "cancelled")
+    assert await text(box, "s__add", a=1, b=2) == "3"
 
 
-@pytest.mark.parametrize("way", ["http", "sse"])
-async def test_a_remote_server_that_dies_leaves_one_unknown_call_and_then_plain_errors(way, tmp_path):
+@pytest.mark.parametrize("transport", ["http", "sse"])
+async def test_a_remote_server_that_dies_leaves_one_unknown_call_and_then_plain_errors(transport, tmp_path):
     with listening(sys.executable, "current.py") as (process, origin):
-        async with opened({"s": entry(way, origin)}, tmp_path) as box:
+        async with opened({"s": entry(transport, origin)}, tmp_path) as box:
             lost = await use(box, "s__die", path=str(tmp_path / "effects"))
             await until(lambda: process.poll() is not None)
             unsent = await use(box, "s__add", a=1, b=2)
