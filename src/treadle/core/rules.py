@@ -14,7 +14,7 @@ from treadle.core.ports.tool import Arguments, Subjects
 Verdict = Literal["allow", "ask", "deny"]
 Ruling = tuple[Verdict, str]  # and what is behind it
 
-_RULE = re.compile(r"([^\s()]+)\s*(?:\((.+)\))?", re.DOTALL)
+_RULE = re.compile(r"([^\s(),]+)\s*(?:\((.+)\))?", re.DOTALL)
 
 
 class Permissions(Record, frozen=True, forbid_unknown_fields=True):
