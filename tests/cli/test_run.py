@@ -221,3 +221,12 @@ def test_one_reply_may_make_a_thousand_calls_and_no_more(wire, count, code, resu
     result = treadle("run", "-a", "agent.md", "go")
     assert (result.exit_code, result.stderr.count("← add")) == (code, results)
     assert ("the limit is 1,000" in result.stderr) == bool(code)
+
+
+def test_a_pipelines_results_go_by_the_names_of_its_stages(wire):
+    Path("polish.md").write_text("Polish it.")
+    Path("line.md").write_text("---\npipeline: [./agent.md, ./polish.md]\n---\n")
+    wire.add("Draft.", "Final.")
+    run = json.loads(treadle("run", "-a", "line.md", "--json", "go").stdout)["run"]
+    shown = treadle("show", run).stdout
+    assert all(line in shown for line in ("← clerk: Draft.", "← polish: Final."))

@@ -1,8 +1,11 @@
 """A run's events as lines: briefly while it runs, and at length in a transcript."""
 
+from msgspec.structs import replace
+
 from treadle.cli import words
 from treadle.cli.ink import Line, Span, Style, block, dim
 from treadle.core import events as e
+from treadle.core.calls import arguments_of
 from treadle.core.messages import Call, Reply, Thought
 from treadle.core.outcomes import Decision
 from treadle.core.text import shorten
@@ -32,8 +35,8 @@ class Narrator:
                 self.calls = {call.id: call for call in reply.calls}
                 took = words.dotted(words.tokens(reply.usage), words.span_of(event.at - before))
                 return [[Span(f"turn {self.turn}", "bold"), dim(f" · {took}")]]
-            case e.Delegated(call):
-                self.calls = {call.id: call}
+            case e.Delegated(call):  # a step of a pipeline or of peers goes by its agent's name
+                self.calls = {call.id: replace(call, tool=arguments_of(call)["agent"])}
             case e.CallStarted(call):
                 self.running[call] = event.at
             case e.CallFinished():
