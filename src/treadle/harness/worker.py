@@ -15,7 +15,7 @@ from treadle.harness.engine import Engine, Job, Lane
 from treadle.harness.station import Station
 from treadle.stores import endings, workers
 from treadle.stores.database import Connection
-from treadle.tools.threads import in_thread
+from treadle.tools.threads import preload
 
 LOOK = 0.25  # seconds between looks at the store for what other processes put there
 ROLL_CALL = 2.0
@@ -103,7 +103,7 @@ class Worker:
         lanes = [Lane(agent.name, agent.duties.rate.concurrent, self._concurrency) for agent in agents]
         while True:
             try:
-                engine = self._engine = await in_thread(_load_engine, self._location)
+                engine = self._engine = await _load_engine(self._location)
                 await engine.start(self.id, lanes, self._perform)
             except Exception as error:
                 self.trouble = self._station.host.scrub(f"The engine cannot start: {error}")
@@ -165,8 +165,9 @@ class Worker:
         workers.enlist(connection, self._database.leases, self.id, self._token, self._names, self._since)
 
 
-def _load_engine(location: str | None) -> Engine:
-    from treadle.harness.dbos_engine import DbosEngine  # slow, so it is kept off the event loop
+async def _load_engine(location: str | None) -> Engine:
+    await preload("treadle.harness.dbos_engine")
+    from treadle.harness.dbos_engine import DbosEngine
 
     return DbosEngine(location)
 

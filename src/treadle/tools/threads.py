@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -20,6 +21,8 @@ _Job = tuple["asyncio.Future[Any]", contextvars.Context, Callable[..., Any], tup
 
 _IDLE_SECONDS = 30
 _idle: list[SimpleQueue[_Job]] = []  # each list operation is atomic, so there is no lock
+_importing = threading.Lock()
+_loaded: set[str] = set()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
@@ -35,6 +38,21 @@ async def in_thread(function: Callable[[*Ts], T], *args: *Ts) -> T:
         threading.Thread(target=_serve, args=(inbox,), name="treadle-tool", daemon=True).start()
     inbox.put((future, contextvars.copy_context(), function, args))
     return await future
+
+
+async def preload(module: str) -> None:
+    """Import a slow module without stalling the loop's other work.
+
+    One at a time: two threads that enter a package by different modules can deadlock, and one then fails.
+    """
+
+    def load() -> None:
+        with _importing:
+            import_module(module)
+            _loaded.add(module)
+
+    if module not in _loaded:
+        await in_thread(load)
 
 
 def contained(error: BaseException) -> Exception:

@@ -1,12 +1,11 @@
 """The service's protocol routes. They take the same tokens as the API."""
 
-import asyncio
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from fastapi import APIRouter, Request, Response
 
 from treadle.server.web import Calling, Serving, body_of
+from treadle.tools.threads import preload
 
 if TYPE_CHECKING:
     from treadle.server.protocols.mcp_http import Endpoint
@@ -21,7 +20,7 @@ def router() -> APIRouter:
     @routes.api_route("/mcp", methods=["GET", "POST", "DELETE"])
     async def mcp(service: Serving, caller: Calling) -> Response:
         caller.require("start")
-        await _load("mcp_http")
+        await preload("treadle.server.protocols.mcp_http")
         from treadle.server.protocols.mcp_http import Endpoint
 
         if caller.name not in endpoints or endpoints[caller.name].task.done():
@@ -32,14 +31,9 @@ def router() -> APIRouter:
     async def ag_ui(agent: str, request: Request, service: Serving, caller: Calling) -> Response:
         caller.require("start", agent)
         body = await body_of(request, LARGEST_THREAD)
-        await _load("agui")
+        await preload("treadle.server.protocols.agui")
         from treadle.server.protocols.agui import respond
 
         return await respond(service, caller, service.roster.agent(agent), body)
 
     return routes
-
-
-async def _load(module: str) -> None:
-    """A second of imports would stall every run on this loop."""
-    await asyncio.to_thread(import_module, f"{__package__}.{module}")

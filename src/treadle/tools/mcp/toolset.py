@@ -1,7 +1,6 @@
 """The toolset: a config, and the connections that its open users share."""
 
 import asyncio
-import importlib
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -12,6 +11,7 @@ from treadle.core.ports.tool import Site
 from treadle.tools.box import listed
 from treadle.tools.mcp import variables
 from treadle.tools.mcp.config import Source, load
+from treadle.tools.threads import preload
 
 if TYPE_CHECKING:
     from treadle.tools.mcp.box import Box
@@ -50,8 +50,7 @@ class MCP:
         """Starts the servers, or joins those already open for this workspace. The last to leave ends them."""
         workspace = site.workspace.resolve()
         servers = [variables.expand(server, workspace, site.warn) for server in self._servers]
-        # A second of imports would stall every other run on this loop.
-        await asyncio.to_thread(importlib.import_module, "treadle.tools.mcp.box")
+        await preload("treadle.tools.mcp.box")
         from treadle.tools.mcp.box import Box
 
         key = (asyncio.get_running_loop(), workspace)
