@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from service.kit import front, prompt_of
-from support.service import SECRET, github, slack, standard
+from support.service import SECRET, github, signature, slack, standard
 
 from treadle import Agent, Runs
-from treadle.harness import payloads
+from treadle.harness import payloads, signatures
 
 BODY = b'{"action": "opened", "issue": {"title": "It broke", "labels": [{"name": "bug"}]}}'
 SIGNERS = {"standard": standard, "github": github, "slack": slack}
@@ -44,6 +44,19 @@ async def test_a_bad_signature_gets_401_and_leaves_no_run(scheme):
 async def test_a_signature_from_another_time_is_refused(scheme, age):
     headers = SIGNERS[scheme](BODY, age=age)
     assert (await hooked(scheme=scheme).post("/hooks/in", content=BODY, headers=headers)).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("secret", "key"),
+    [("plain-text!", b"plain-text!"), ("supersecret", b"supersecret"), ("c2VjcmV0IGtleQ==", b"secret key")],
+)
+async def test_a_secret_with_no_prefix_signs_as_text_or_as_base64(secret, key):
+    http = hooked(secret=secret)
+    for signer, status in ((key, 202), (key + b"x", 401)):
+        response = await http.post("/hooks/in", content=BODY, headers=standard(BODY, key=signer))
+        assert response.status_code == status
+    sent = signatures.sign(secret, "id", BODY)
+    assert signature("id", sent["webhook-timestamp"], BODY, key) in sent["webhook-signature"].split()
 
 
 async def test_githubs_own_example_signature_is_accepted():

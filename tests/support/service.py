@@ -24,15 +24,16 @@ TREADLE = [sys.executable, "-c", "from treadle.cli import main; main(prog_name='
 PATIENCE = 90
 
 
-def signature(id, stamp, body):
+def signature(id, stamp, body, key=KEY):
     """Written from the Standard Webhooks specification, not with the library that the product uses."""
     signed = f"{id}.{stamp}.".encode() + body
-    return "v1," + base64.b64encode(hmac.new(KEY, signed, hashlib.sha256).digest()).decode()
+    return "v1," + base64.b64encode(hmac.new(key, signed, hashlib.sha256).digest()).decode()
 
 
-def standard(body, id="msg_1", age=0):
+def standard(body, id="msg_1", age=0, key=KEY):
     stamp = str(int(time.time() - age))
-    return {"webhook-id": id, "webhook-timestamp": stamp, "webhook-signature": signature(id, stamp, body)}
+    signed = signature(id, stamp, body, key)
+    return {"webhook-id": id, "webhook-timestamp": stamp, "webhook-signature": signed}
 
 
 def github(body, id="d-1", event="issues"):

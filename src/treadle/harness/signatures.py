@@ -6,6 +6,7 @@ import hmac
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import assert_never
 
@@ -21,11 +22,11 @@ def verify(hook: Hook, headers: Mapping[str, str], body: bytes) -> str | None:
     """The sender's id for this delivery, if a header gives one. Header names are in lower case."""
     match hook.scheme:
         case "standard":
-            try:
-                _standard(hook.secret).verify(body, dict(headers), json_parse=False)
-            except (WebhookVerificationError, ValueError):
-                raise _refusal("webhook-signature", "the secret and the sender's clock") from None
-            return headers["webhook-id"]
+            for key in _keys(hook.secret):
+                with suppress(WebhookVerificationError, ValueError):
+                    Webhook(key).verify(body, dict(headers), json_parse=False)
+                    return headers["webhook-id"]
+            raise _refusal("webhook-signature", "the secret and the sender's clock")
         case "github":
             if not _same(headers.get("x-hub-signature-256", ""), "sha256=", hook.secret, body):
                 raise _refusal("X-Hub-Signature-256", "the secret")
@@ -45,18 +46,21 @@ def sign(secret: str | None, id: str, body: bytes) -> dict[str, str]:
     """The Standard Webhooks headers for a message that leaves now."""
     now = datetime.now(UTC)
     headers = {"webhook-id": id, "webhook-timestamp": str(int(now.timestamp()))}
-    return headers | {"webhook-signature": _standard(secret).sign(id, now, body)} if secret else headers
+    if secret:
+        headers["webhook-signature"] = " ".join(Webhook(key).sign(id, now, body) for key in _keys(secret))
+    return headers
 
 
-def _standard(secret: str) -> Webhook:
-    """The specification's secrets are base64. Any other text is its own key."""
+def _keys(secret: str) -> list[bytes]:
+    """The specification's secrets are base64, and other text is its own key. `hunter22` could be either."""
     encoded = secret.removeprefix("whsec_").rstrip("=")
     try:
-        return Webhook(
-            base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True) or secret.encode()
-        )
+        decoded = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
     except ValueError:
-        return Webhook(secret.encode())
+        decoded = b""
+    if decoded and secret.startswith("whsec_"):
+        return [decoded]
+    return [key for key in (secret.encode(), decoded) if key]
 
 
 def _same(shown: str, prefix: str, secret: str, signed: bytes) -> bool:
