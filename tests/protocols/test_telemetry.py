@@ -64,6 +64,10 @@ def test_one_trace_spans_a_sub_agent_a_wait_and_a_second_process_and_replay_adds
     assert b"ada" not in otlp.raw
     assert b"Be brief" not in otlp.raw
 
+    for form in ((), ("--html",)):  # the note that carries the trace is no part of a transcript
+        shown = treadle(project, "show", parked["run"], *form).stdout
+        assert "dispatch_agent" in shown and first.trace not in shown
+
     count = len(otlp.spans)
     assert treadle(project, "replay", parked["run"], **env).returncode == 0
     assert len(otlp.spans) == count

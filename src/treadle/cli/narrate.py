@@ -112,7 +112,7 @@ class Narrator:
                 return _note(message, "red")
             case e.SummedUp(text):
                 return block(text, lead=GUTTER)
-            case e.Noted(topic, text):
+            case e.Noted(topic, text) if topic != e.TRACE:
                 return _note(f"{topic}: {text}")
             case e.CancelRequested(by):
                 return _note(f"Cancelled by {by}." if by else "Cancelled.")

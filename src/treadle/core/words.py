@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+import msgspec
+
 from treadle.core.messages import Content, Text
 
 STOPS = {
@@ -46,6 +48,11 @@ def span_of(seconds: float) -> str:
         if seconds >= length:
             return f"{seconds // length:.0f}{unit}{seconds % length // lesser:02.0f}{part}"
     return f"{seconds // 60:.0f}m{int(seconds % 60):02}s"
+
+
+def pretty(value: object) -> str:
+    """Text as it is, and anything else as indented JSON."""
+    return value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value)).decode()
 
 
 def content(parts: Iterable[Content]) -> str:

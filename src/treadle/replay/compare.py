@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import msgspec
 from msgspec.structs import asdict, replace
 
 from treadle.core import events as e
@@ -13,6 +12,7 @@ from treadle.core.outcomes import Done, Outcome
 from treadle.core.setup import Setup
 from treadle.core.state import RECALL, State
 from treadle.core.text import shorten
+from treadle.core.words import pretty
 from treadle.replay.report import Difference, Kind
 
 
@@ -87,10 +87,6 @@ def standing(outcome: Outcome[Any]) -> str:
 
 def spelt(call: Call) -> str:
     return f"{call.tool} {call.arguments}"
-
-
-def pretty(value: object) -> str:
-    return value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value)).decode()
 
 
 def written(content: Sequence[Content]) -> str:

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-import msgspec
-
 from treadle.core import events as e
 from treadle.core import words
 from treadle.core.messages import Call, Reply, Thought
@@ -105,11 +103,7 @@ def text_in(event: e.Event) -> str:
         case e.Checked(failure):
             return failure or ""
         case e.Stopped(Done(output)):
-            return (
-                output
-                if isinstance(output, str)
-                else msgspec.json.format(msgspec.json.encode(output)).decode()
-            )
+            return words.pretty(output)
         case e.Stopped(outcome):
             return getattr(outcome, "detail", "")
     return ""
@@ -207,7 +201,7 @@ def _note(event: e.Event) -> tuple[str, Tone] | None:
     match event:
         case e.Noticed():
             return "Told the model", "quiet"
-        case e.Noted(topic):
+        case e.Noted(topic) if topic != e.TRACE:
             return topic.capitalize(), "waiting" if topic == "warning" else "quiet"
         case e.ModelFailed():
             return "The model gave no reply", "failed"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from treadle.core import events as e
 from treadle.core.messages import Thought
 from treadle.core.outcomes import Done
-from treadle.server.protocols.forms import answer_text
+from treadle.core.words import pretty
 
 
 class Piece(NamedTuple):
@@ -25,7 +25,7 @@ class Speech:
     def pieces(self, event: e.Event | e.Live) -> Iterator[Piece]:
         match event:
             case e.Stopped(Done(output=output)) if self._answer_only:
-                yield Piece(_new_id(), answer_text(output))
+                yield Piece(_new_id(), pretty(output))
             case _ if self._answer_only:
                 pass
             case e.Asking() | e.Retrying():
