@@ -61,6 +61,14 @@ def test_the_link_sets_a_cookie_that_is_not_the_token_and_drops_the_token(url):
     assert TOKEN not in cookie
 
 
+def test_a_program_reads_pages_with_its_token_and_posts_no_form(url):
+    program, bearer = Person(url, None), {"authorization": f"Bearer {TOKEN}"}
+    assert program.get("/", headers=bearer).status_code == 200
+    assert program.get("/", headers={"authorization": "Bearer wrong"}).status_code == 401
+    assert program.post("/agents/clerk/start", headers=bearer, data={"text": "Go."}).status_code == 401
+    assert program.head("/healthz").status_code == 200
+
+
 def test_nothing_is_shown_before_signing_in_and_the_page_is_kept_for_after(url, waiting):
     stranger, request = Person(url, None), f"inbox/{waiting.requests[0].id}"
     for path in [

@@ -69,6 +69,7 @@ async def receive_webhook(name: str, request: Request, service: Serving) -> Resp
     return reply(shapes.Accepted(received.run), 202)
 
 
+@_probes.head("/healthz", include_in_schema=False)
 @_probes.get("/healthz", responses=_HEALTH)
 async def health(service: Serving) -> Response:
     trouble = await service.trouble()

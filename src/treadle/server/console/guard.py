@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from treadle.core.calls import derive_id
 from treadle.harness.access import Caller, Tokens
-from treadle.harness.errors import Forbidden
+from treadle.harness.errors import Forbidden, Unauthenticated
 
 SESSION = 14 * 86400  # seconds
 
@@ -81,7 +81,14 @@ def sign_out(request: Request, response: Response) -> None:
 
 
 def caller_of(request: Request, tokens: Tokens) -> Caller | None:
-    """A session has its token's scopes of today, and ends when that token is withdrawn."""
+    """A session has its token's scopes of today, and ends when that token is withdrawn.
+
+    A program may read a page with the token itself. Forms are for sessions, which their key is bound to.
+    """
+    scheme, _, shown = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer" and request.method != "POST":
+        with suppress(Unauthenticated):  # it may be a proxy's
+            return tokens.authenticate(shown.strip())
     until, _, proof = request.cookies.get(_cookie(request), "").partition(".")
     if not (until.isdecimal() and float(until) > time.time()):
         return None
