@@ -44,7 +44,8 @@ async def attempt(station: Station, agent: Agent[Any], id: str) -> None:
         if outbox.update(connection, old, new) and new.state == "failed" and new.type == messages.ANSWER:
             detail = f"Delivery {id} to {new.label} failed for good. {new.error}"
             facts = {"type": "delivery.failed", "run": new.run, "agent": new.agent, "delivery": id}
-            post(connection, agent, f"{id} {new.due}", facts | {"detail": detail})
+            notice = messages.linked(facts | {"detail": detail}, station.url)
+            post(connection, agent, f"{id} {new.due}", notice)
 
     await station.database.write(record, quick=True)
     station.metrics.attempts.labels(agent.name, new.state).inc()

@@ -18,6 +18,8 @@ BUFFER = 1000  # updates for each. A slow one loses deltas, and reads the rest f
 POLL = 0.25  # seconds
 QUIET = 15.0
 
+Updates = AsyncGenerator[Update | None, None]  # a None is for keeping a connection alive
+
 
 class _Tap:
     """The updates that this process has made for one follower, which it has not yet taken."""
@@ -52,12 +54,12 @@ class Followers:
             tap.updates.append(update)
             tap.bell.set()
 
-    def follow(self, summary: Summary, after: int, stay: bool) -> AsyncGenerator[Update | None, None]:
+    def follow(self, summary: Summary, after: int, stay: bool) -> Updates:
         if sum(map(len, self._taps.values())) >= MOST:
             raise Unavailable(f"{MOST} streams are already open. Close some, or poll the run instead.")
         return self._updates(summary, max(after, 0), stay)
 
-    async def _updates(self, summary: Summary, seen: int, stay: bool) -> AsyncGenerator[Update | None, None]:
+    async def _updates(self, summary: Summary, seen: int, stay: bool) -> Updates:
         station, run, spoke = self._station, summary.run, time.monotonic()
         standing = partial(glances.standing, run=run)
         self._taps.setdefault(run, []).append(tap := _Tap())

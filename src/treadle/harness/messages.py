@@ -1,4 +1,4 @@
-"""What is said about an outcome. Only a `Done` carries text of the model's: no `partial` ever leaves."""
+"""What is said about an outcome. Only a `Done` carries an answer: no draft of one ever leaves."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,8 @@ import msgspec
 
 from treadle.core.outcomes import Done, Outcome, Request, Waiting
 from treadle.core.text import shorten
+from treadle.core.words import pretty
+from treadle.harness import withholding
 
 ANSWER = "run.done"
 
@@ -15,6 +17,7 @@ _COMMANDS = {"question": "answer {} TEXT", "review": "review {} approve"}
 
 def about(outcome: Outcome[Any], labels: Mapping[str, str]) -> dict[str, Any]:
     """The body of a delivery or a notice, and the data of the event that the outcome fires."""
+    outcome = withholding.outcome(outcome)
     facts: dict[str, Any] = {
         "type": f"run.{outcome.name}",
         "run": outcome.run,
@@ -43,19 +46,20 @@ def text(body: bytes) -> str:
     """The same, for a file, a command or a chat: the answer alone, or a notice in words."""
     facts = msgspec.json.decode(body)
     if facts["type"] == ANSWER:
-        output = facts["output"]
-        return (
-            output if isinstance(output, str) else msgspec.json.format(msgspec.json.encode(output)).decode()
-        )
+        return pretty(facts["output"])
     state = facts["type"].replace("run.", "").replace(".", " ")
     reason = f" ({facts['reason']})" if facts.get("reason") else ""
     lines = [f"Run {facts['run']} of {facts['agent']}: {state}{reason}. {facts['detail']}".strip()]
     for request in facts.get("requests", ()):
         subject = request["question"] or request["tool"] or request["reviewer"]
-        command = _COMMANDS.get(request["kind"], "approve {}").format(request["id"])
-        lines.append(f"- {request['kind']}{f' ({subject})' if subject else ''}: treadle {command}")
+        command = command_for(request["kind"], request["id"])
+        lines.append(f"- {request['kind']}{f' ({subject})' if subject else ''}: {command}")
         lines += [f"  {request['url']}"] if "url" in request else []
     return "\n".join([*lines, f"More: {facts.get('url') or 'treadle show ' + facts['run']}", ""])
+
+
+def command_for(kind: str, request: str) -> str:
+    return "treadle " + _COMMANDS.get(kind, "approve {0} (or: treadle deny {0})").format(request)
 
 
 def _brief(request: Request) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import asyncio
 import os
 import re
 import secrets
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import aclosing
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
@@ -16,18 +17,17 @@ from treadle.core.events import Event, Started
 from treadle.core.outcomes import Decision, Request
 from treadle.core.ports.store import Query
 from treadle.core.summary import Summary
-from treadle.harness import admission, delivery, engine, logs, overview, payloads, triggers
+from treadle.harness import admission, delivery, engine, logs, overview, payloads, triggers, withholding
 from treadle.harness.access import OWNER, Caller, Scope, Tokens
 from treadle.harness.admission import Message
 from treadle.harness.errors import Forbidden, Unavailable
-from treadle.harness.following import Followers
+from treadle.harness.following import Followers, Updates
 from treadle.harness.overview import AgentStatus
 from treadle.harness.roster import Broken, Roster, Source
 from treadle.harness.station import Station
 from treadle.harness.triggers import Fired, Received
 from treadle.harness.worker import Worker
 from treadle.runtime import launch
-from treadle.runtime.host import Update
 from treadle.runtime.prompts import Prompt
 from treadle.runtime.runs import Runs
 from treadle.stores import glances, open_store, outbox
@@ -201,7 +201,10 @@ class Service:
         root = await self._root(run, caller, None, unless_own="manage")
         summary = await self._runs.cancel(root.run, by=caller.name)
         self._station.stir()
-        return summary
+        try:
+            return await self.run(root.run, caller=caller)
+        except Forbidden:
+            return withholding.bare(summary)
 
     async def retry(self, delivery_id: str, *, caller: Caller = OWNER) -> Delivery:
         """Try a delivery that failed for good again, under the same id."""
@@ -213,8 +216,14 @@ class Service:
     # Looking
 
     async def run(self, run: str, *, caller: Caller = OWNER) -> Summary:
-        summary = await self.store.summary(run)
-        await self._root(summary.root, caller, None, unless_own="read")
+        summary, sees_drafts = await self._look(run, caller)
+        return summary if sees_drafts else withholding.summary(summary)
+
+    async def inspect(self, run: str, *, caller: Caller = OWNER) -> Summary:
+        """The same, for a face that goes on to read the whole journal."""
+        summary, sees_drafts = await self._look(run, caller)
+        if not sees_drafts:
+            raise Forbidden("This agent's answers are reviewed, so its journals take the scope 'read'.")
         return summary
 
     async def runs(self, query: Query, *, caller: Caller = OWNER) -> list[Summary]:
@@ -237,13 +246,15 @@ class Service:
 
     async def follow(
         self, run: str, after: int = 0, *, stay: bool = False, caller: Caller = OWNER
-    ) -> AsyncGenerator[Update | None, None]:
+    ) -> Updates:
         """The run's events after the first `after`, and its deltas while this process drives it.
 
         It ends when the run is at rest, or with `stay` when the service stops. A None comes now and then,
         for a face to keep its connection alive with. Close it when done: `contextlib.aclosing`.
         """
-        return self._followers.follow(await self.run(run, caller=caller), after, stay)
+        summary, sees_drafts = await self._look(run, caller)
+        updates = self._followers.follow(summary, after, stay)
+        return updates if sees_drafts else _without_drafts(updates)
 
     async def agents(self, *, caller: Caller = OWNER) -> list[AgentStatus]:
         caller.require("read")
@@ -281,6 +292,14 @@ class Service:
             raise Forbidden("Metrics cover every agent, so they take a token that is not limited to some.")
         return await overview.exposition(self._station)
 
+    async def _look(self, run: str, caller: Caller) -> tuple[Summary, bool]:
+        """A run that the caller may see, and whether that includes what has not passed review."""
+        summary = await self.store.summary(run)
+        name = (await self._root(summary.root, caller, None, unless_own="read")).agent
+        agent = self.roster.agents.get(name)
+        unguarded = agent is not None and not withholding.has_review(agent)
+        return summary, unguarded or caller.may("read", name) or caller.may("decide", name)
+
     async def _root(
         self, run: str, caller: Caller, always: Scope | None, unless_own: Scope | None = None
     ) -> Summary:
@@ -291,6 +310,12 @@ class Service:
         for scope in filter(None, (always, None if own else unless_own)):
             caller.require(scope, root.agent)
         return root
+
+
+async def _without_drafts(updates: Updates) -> Updates:
+    async with aclosing(updates):
+        async for update in updates:
+            yield update and withholding.update(update)  # a None keeps a quiet connection alive
 
 
 def _checked_url(url: str) -> str | None:

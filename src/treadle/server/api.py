@@ -1,6 +1,6 @@
 """The routes under /api. Each reads a request, calls the service, and writes what it gives."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Annotated, Literal
 
@@ -12,7 +12,7 @@ from treadle.core.errors import TreadleError
 from treadle.core.outcomes import Decision
 from treadle.core.ports import store
 from treadle.core.summary import report, report_request
-from treadle.runtime.host import Update
+from treadle.harness.following import Updates
 from treadle.server import shapes
 from treadle.server.shapes import described
 from treadle.server.web import Calling, Serving, parsed, reply
@@ -70,16 +70,16 @@ async def follow_run(
     run: str,
     service: Serving,
     caller: Calling,
-    last: Annotated[int, Header(alias="Last-Event-ID", ge=0, le=2**62)] = 0,
+    last: Annotated[str, Header(alias="Last-Event-ID", pattern="^[0-9]{0,18}$")] = "",
     live: bool = False,
 ) -> Response:
     """The journal as server-sent events, until the run has an outcome. `live` adds deltas, with no id."""
-    updates = await service.follow(run, last, caller=caller)
+    updates = await service.follow(run, int(last or 0), caller=caller)
     headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
     return StreamingResponse(_frames(updates, live), headers=headers, media_type="text/event-stream")
 
 
-async def _frames(updates: AsyncGenerator[Update | None, None], live: bool) -> AsyncIterator[bytes]:
+async def _frames(updates: Updates, live: bool) -> AsyncIterator[bytes]:
     async with aclosing(updates):
         with suppress(TreadleError):  # too late for a status; the client learns it as it reconnects
             async for update in updates:

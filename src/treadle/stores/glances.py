@@ -23,11 +23,6 @@ def open_requests(connection: Connection) -> int:
     return int(connection.run(f"SELECT count(*) FROM requests WHERE {_OPEN}", time.time())[0][0])
 
 
-def is_open(connection: Connection, request: str) -> bool:
-    """False as soon as a decision is posted, before any driver has taken it into the journal."""
-    return bool(connection.run(f"SELECT 1 FROM requests WHERE id = ? AND {_OPEN}", request, time.time()))
-
-
 def inbox_of(connection: Connection, agents: Sequence[str], limit: int, offset: int) -> list[Request]:
     """The open requests in the trees of these agents' runs, oldest first."""
     rows = connection.run(

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 
 import msgspec
@@ -16,6 +16,7 @@ from treadle.core.errors import ConfigError, NotFound, TreadleError
 from treadle.core.outcomes import Waiting
 from treadle.core.ports.store import Query
 from treadle.core.summary import Summary
+from treadle.harness.following import Updates
 from treadle.replay.export import dumps
 from treadle.replay.fork import opening
 from treadle.replay.sent import request_of
@@ -87,7 +88,7 @@ async def live(visit: Visit) -> Response:
     )
 
 
-async def _frames(updates: AsyncGenerator[Update | None, None]) -> AsyncIterator[bytes]:
+async def _frames(updates: Updates) -> AsyncIterator[bytes]:
     async with aclosing(updates):
         with suppress(TreadleError):
             async for update in updates:
@@ -154,7 +155,7 @@ async def fork(visit: Visit) -> Response:
 
 
 async def _summary(visit: Visit) -> Summary:
-    return await visit.service.run(visit.path("run"), caller=visit.caller)
+    return await visit.service.inspect(visit.path("run"), caller=visit.caller)
 
 
 async def _paged(

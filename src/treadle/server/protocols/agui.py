@@ -1,6 +1,6 @@
 """AG-UI, for web front ends. A thread is one run, and each request streams a stretch of its journal."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -16,17 +16,15 @@ from treadle.core.events import Event, Stopped
 from treadle.core.messages import Content, Text
 from treadle.core.outcomes import Decision, Request, Waiting
 from treadle.harness.access import Caller
+from treadle.harness.following import Updates
 from treadle.harness.service import Service
 from treadle.runtime.agent import Agent
-from treadle.runtime.host import Update
 from treadle.server.protocols import forms
 from treadle.server.protocols.agui_events import Teller
 from treadle.server.protocols.attachments import attached
 from treadle.server.protocols.desks import ServiceDesk
 from treadle.server.web import status_of
-from treadle.stores import glances
-
-Updates = AsyncGenerator[Update | None, None]
+from treadle.stores import requests
 
 
 async def respond(service: Service, caller: Caller, agent: Agent[Any], body: bytes) -> Response:
@@ -81,7 +79,7 @@ async def _resuming(
             raise NotFound(f"This thread has no interrupt {entry.interrupt_id[:64]!r}.")
         seq, request = raised[entry.interrupt_id]
         seen = min(seen, seq)
-        if await service.store.database.read(partial(glances.is_open, request=request.id)):
+        if await service.store.database.read(partial(requests.is_open, id=request.id)):
             decisions.append((request, _decision(request, entry)))
     return seen, decisions
 

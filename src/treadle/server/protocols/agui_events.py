@@ -9,6 +9,7 @@ from ag_ui import core as ag
 from treadle.core import events as e
 from treadle.core.messages import Call
 from treadle.core.outcomes import Cancelled, Done, Outcome, Request, RequestKind, Waiting
+from treadle.harness import withholding
 from treadle.runtime.agent import Agent
 from treadle.server.protocols import forms
 from treadle.server.protocols.speech import Piece, Speech
@@ -27,7 +28,7 @@ class Teller:
     def __init__(self, given: ag.RunAgentInput, run: str, agent: Agent[Any], may_decide: bool) -> None:
         self._ids: dict[str, Any] = {"thread_id": given.thread_id, "run_id": given.run_id}
         self._run, self._may_decide = run, may_decide
-        unreviewed = agent.review not in (False, "never") and not may_decide
+        unreviewed = withholding.has_review(agent) and not may_decide
         self._speech = Speech(answer_only=unreviewed or agent.parts.flow is not None)
         self._open: Piece | None = None
         self._stopped: Outcome[Any] | None = None
@@ -85,7 +86,7 @@ class Teller:
         return ag.Interrupt(
             id=request.id,
             reason=_REASONS[request.kind],
-            message=forms.message_of(request if self._may_decide else forms.withheld(request)),
+            message=forms.message_of(request if self._may_decide else withholding.request(request)),
             tool_call_id=request.call if request.run == self._run else None,
             response_schema=forms.schema_of(request),
             expires_at=expires or None,

@@ -5,8 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, assert_never
 
-from msgspec.structs import replace
-
 from treadle.core.messages import Content, Media
 from treadle.core.outcomes import Decision, NotDone, Request
 
@@ -45,11 +43,6 @@ def arguments_shown(request: Request) -> str:
     return _UNSEEN.sub(lambda found: f"\\u{ord(found[0]):04x}", as_json(request.arguments))
 
 
-def withheld(request: Request) -> Request:
-    """For whoever may not decide: an answer under review is not yet theirs to read."""
-    return replace(request, text="(withheld)") if request.kind == "review" else request
-
-
 def schema_of(request: Request) -> dict[str, Any]:
     """No field has a default, so a form that is sent back untouched approves nothing."""
     forms: dict[str, Mapping[str, Any]] = {"question": _ANSWER, "review": _REVIEW}
@@ -76,10 +69,6 @@ def declined(request: Request, by: str = "") -> Decision:
 def standing(outcome: NotDone) -> str:
     reason = f" ({outcome.reason})" if outcome.reason else ""
     return f"Run {outcome.run} has no answer. Its outcome is {outcome.name}{reason}. {outcome.detail}".strip()
-
-
-def answer_text(output: object) -> str:
-    return output if isinstance(output, str) else as_json(output)
 
 
 def as_json(value: object) -> str:

@@ -21,6 +21,8 @@ from treadle.core.errors import ConfigError, NotFound, TreadleError
 from treadle.core.outcomes import Decision, Done, Outcome, Request, Waiting
 from treadle.core.summary import Summary, report
 from treadle.core.text import suggest
+from treadle.core.words import pretty
+from treadle.harness import messages, withholding
 from treadle.runtime.agent import Agent
 from treadle.runtime.host import Update
 from treadle.server.protocols import forms
@@ -43,7 +45,6 @@ _INPUT = {
     "additionalProperties": False,
 }
 _REPORTED = ("run", "agent", "outcome", "reason", "detail", "output", "turns", "usage", "requests")
-_COMMANDS = {"question": "answer {} TEXT", "review": "review {} approve"}
 
 
 class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
@@ -71,12 +72,11 @@ def _offered(desk: Desk) -> dict[str, Agent[Any]]:
     """By names that every model provider takes."""
     plain = {name: re.sub(r"[^A-Za-z0-9_-]", "_", name) for name in desk.agents}
     taken = Counter(plain.values())
-    return {
-        each if each == name or taken[each] == 1 else f"{each[:57]}_{derive_id(name, length=6)}": desk.agents[
-            name
-        ]
-        for name, each in plain.items()
-    }
+    offered = {}
+    for name, each in plain.items():
+        clashes = each != name and taken[each] > 1
+        offered[f"{each[:57]}_{derive_id(name, length=6)}" if clashes else each] = desk.agents[name]
+    return offered
 
 
 def _tool(name: str, agent: Agent[Any]) -> types.Tool:
@@ -185,17 +185,16 @@ def _elicitation(request: Request) -> types.ElicitRequest:
 
 def _result(outcome: Outcome[Any]) -> types.CallToolResult:
     if isinstance(outcome, Waiting):
-        outcome = msgspec.structs.replace(outcome, requests=tuple(map(forms.withheld, outcome.requests)))
+        outcome = withholding.outcome(outcome)
     whole = report(
         Summary(outcome.run, outcome.agent, turns=outcome.turns, usage=outcome.usage, outcome=outcome)
     )
-    lines = [forms.answer_text(outcome.output) if isinstance(outcome, Done) else forms.standing(outcome)]
+    lines = [pretty(outcome.output) if isinstance(outcome, Done) else forms.standing(outcome)]
     if isinstance(outcome, Waiting):
         lines.append("Tell the user. Only they may decide, in Treadle's console or with these commands:")
         for request in outcome.requests:
-            command = _COMMANDS.get(request.kind, "approve {0} (or: treadle deny {0})").format(request.id)
             subject = request.text if request.kind == "question" else request.tool or "the answer"
-            lines.append(f"- {request.kind} ({subject}): treadle {command}")
+            lines.append(f"- {request.kind} ({subject}): {messages.command_for(request.kind, request.id)}")
         lines.append(f'Afterwards, call this tool with {{"run": "{outcome.run}"}} to get the answer.')
     return types.CallToolResult(
         content=[types.TextContent(text="\n".join(lines))],
