@@ -5,15 +5,12 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from msgspec.structs import replace
-
-from treadle.core.apply import fold
 from treadle.core.errors import ConfigError, NotFound, RunBusy
-from treadle.core.events import Event, Said, Started
+from treadle.core.events import Said, Started
 from treadle.core.messages import Content
 from treadle.core.outcomes import Outcome
 from treadle.core.ports.store import Store
-from treadle.core.state import last_setup, summarise
+from treadle.core.state import last_setup
 from treadle.runtime.answers import typed
 from treadle.runtime.driver import Driver
 from treadle.runtime.equipment import check_models, equip
@@ -87,13 +84,6 @@ async def _existing(host: Host, agent: "Agent[Any]", run: str) -> Journal | None
         owner = f"the tree of run {start.ancestors[0]}" if start.ancestors else f"agent '{start.agent}'"
         raise ConfigError(f"Run {run} exists, and belongs to {owner}. Choose another run id.")
     return journal
-
-
-async def accept(host: Host, agent: "Agent[Any]", first: Started, *events: Event) -> bool:
-    """Durably record a run for a driver to take later. False if it was recorded before."""
-    host.scrub.add(agent.secrets)
-    journal = [host.scrub(replace(event, at=host.clock())) for event in (first, *events)]
-    return await host.store.create(journal, summarise(fold(journal)))
 
 
 async def resume(host: Host, agent: "Agent[Any]", run: str) -> Outcome[Any]:
