@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from treadle.core.ports.tool import Context
     from treadle.core.rules import Permissions
     from treadle.core.setup import Limits
+    from treadle.harness.errors import Rejected
     from treadle.harness.service import Service
     from treadle.models import Price
     from treadle.replay.export import export
@@ -57,6 +58,7 @@ _HOMES = {
     "core.ports.tool": "Context",
     "core.rules": "Permissions",
     "core.setup": "Limits",
+    "harness.errors": "Rejected",
     "harness.service": "Service",
     "models": "Price",
     "replay.export": "export",
@@ -73,9 +75,9 @@ _HOMES = {
 __all__ = [
     "MCP", "Agent", "AlreadyDecided", "Cancelled", "ConfigError", "Context", "Decision", "Done", "Expired",
     "Failed", "Incomplete", "Limited", "Limits", "Media", "Model", "ModelError", "NotFound", "Outcome",
-    "Peers", "Permissions", "Price", "Refused", "Request", "Review", "RunBusy", "Runs", "Service", "Settings",
-    "StoreError", "ToolError", "TreadleError", "Update", "Usage", "Waiting", "create_app", "events", "export",
-    "fork", "messages", "tool",
+    "Peers", "Permissions", "Price", "Refused", "Rejected", "Request", "Review", "RunBusy", "Runs", "Service",
+    "Settings", "StoreError", "ToolError", "TreadleError", "Update", "Usage", "Waiting", "create_app",
+    "events", "export", "fork", "messages", "tool",
 ]  # fmt: skip
 
 

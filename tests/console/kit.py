@@ -12,6 +12,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from support.service import PATIENCE, TOKEN
 
+from treadle.harness.service import harness_of
 from treadle.server import create_app, running
 
 # Without these, Chromium calls home.
@@ -42,7 +43,7 @@ def mounted(service, prefix="/ops/agents"):
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}"
         finally:
-            service.leave()
+            harness_of(service).leave()
             server.should_exit = True
             thread.join()
 

@@ -10,7 +10,8 @@ from support.wire import Wire, call
 
 from treadle import Agent, Runs
 from treadle.core.errors import ConfigError
-from treadle.harness.service import Service
+from treadle.harness.access import Tokens
+from treadle.harness.service import Service, harness_of
 from treadle.server.console import guard
 
 TOKENS = {
@@ -93,7 +94,7 @@ def test_a_session_ends_with_signing_out_with_its_time_and_with_its_token(clerk,
         owner, reader = Person(url), Person(url, "the-reader-token")
         owner.submit("/sign-out")
         assert (owner.get("/").status_code, reader.get("/").status_code) == (401, 200)
-        service.tokens = Service(token=TOKEN).tokens
+        harness_of(service).tokens = Tokens(TOKEN, {})
         assert reader.get("/").status_code == 401
         cookie = Person(url, None).get("/", params={"token": TOKEN}).headers["set-cookie"].split(";")[0]
         longer = re.sub(r"=\d+", f"={int(time.time()) + 10**8}", cookie)

@@ -21,7 +21,7 @@ from support.wire import Wire
 from treadle import Agent
 from treadle.harness.access import OWNER
 from treadle.harness.errors import Unavailable
-from treadle.harness.service import Service
+from treadle.harness.service import Service, harness_of
 from treadle.server.protocols.desks import ServiceDesk
 
 HERE = Path(__file__).parent
@@ -151,11 +151,11 @@ async def test_a_run_of_the_service_joins_its_callers_trace(service):
 async def test_a_service_that_is_stopping_never_passes_an_old_answer_off_as_new(project):
     agent = Agent.load(project.file)
     done = await agent.run("first", store=project.store)
-    service = Service([agent], store=project.store)  # with no worker, so the message stays unheard
-    work = asyncio.create_task(ServiceDesk(service, OWNER).work(agent, done.run, "second", None, None))
-    while not await service.store.due():
+    harness = harness_of(Service([agent], store=project.store))  # no worker, so the message stays unheard
+    work = asyncio.create_task(ServiceDesk(harness, OWNER).work(agent, done.run, "second", None, None))
+    while not await harness.store.due():
         await asyncio.sleep(0.02)
-    service.leave()
+    harness.leave()
     with pytest.raises(Unavailable, match="goes on when it is back"):
         await work
 

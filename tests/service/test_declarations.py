@@ -2,8 +2,8 @@ import pytest
 from service.kit import front
 from support.service import SECRET
 
-from treadle import Agent, ConfigError, Service
-from treadle.harness.access import read_tokens
+from treadle import Agent, ConfigError
+from treadle.harness.access import Tokens, read_tokens
 
 pytestmark = pytest.mark.usefixtures("wire")
 
@@ -68,7 +68,7 @@ def test_a_tokens_file_reads_the_same_from_any_editor(tmp_path, monkeypatch, enc
     monkeypatch.setenv("CI_TOKEN", "token-of-ci")
     text = "Build-Bot:\r\n\ttoken: ${CI_TOKEN}\r\n\tscopes: [start]\r\n"
     (path := tmp_path / "tokens.yaml").write_bytes(text.encode(encoding))
-    caller = Service(tokens=read_tokens(path)).authenticate("token-of-ci")
+    caller = Tokens("owner-token", read_tokens(path)).authenticate("token-of-ci")
     assert (caller.name, caller.scopes) == ("Build-Bot", ("start",))
 
 

@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from service.kit import client, front, listed, reaches, start, until, working
 from support.service import TOKEN
 
-from treadle import Agent, ConfigError, Runs, Service, create_app, events, tool
+from treadle import Agent, ConfigError, Rejected, Runs, Service, create_app, events, tool
 from treadle.runtime import launch
 
 pytestmark = pytest.mark.usefixtures("wire")
@@ -82,11 +82,11 @@ async def test_a_mounted_service_streams_a_run_and_resumes_the_stream():
         return [(int(frame["id"]), json.loads(frame["data"])["type"]) for frame in frames if "id" in frame]
 
     run = await start(http)
-    async with aclosing(await service.follow(run)) as following:
+    async with aclosing(service.follow(run)) as following:
         updates = [await anext(following), await anext(following)]
         async with lifespan(outer):
             whole = await stream(run)
-            updates += [update async for update in following if update]
+            updates += [update async for update in following]
             assert await stream(run, **{"Last-Event-ID": "3"}) == whole[3:]
     assert [id for id, _ in whole] == list(range(1, len(whole) + 1))
     assert (whole[0][1], whole[-1][1]) == ("started", "stopped")
@@ -99,12 +99,30 @@ async def test_streams_are_bounded():
     service = Service([Agent()], token=TOKEN)
     run, streams = await service.start("agent", "Go."), []
     for _ in range(500):
-        streams.append(await service.follow(run))
+        streams.append(service.follow(run))
         await anext(streams[-1])
     assert (await client(create_app(service)).get(f"/api/runs/{run}/events")).status_code == 503
     for stream in streams:
         await stream.aclose()
-    await service.follow(run)
+    async with aclosing(service.follow(run)) as stream:
+        assert isinstance((await anext(stream)).event, events.Started)
+
+
+async def test_a_program_fires_decides_and_sends_with_no_http():
+    agent = Agent(review="always", triggers=[{"event": "e"}], rate={"runs": 2})
+
+    async def last_outcome():
+        return [update async for update in service.follow(run)][-1].event.outcome
+
+    async with Service(agent) as service:
+        [run] = await service.fire("e", {"n": 1})
+        await service.runs.review((await last_outcome()).requests[0].id, "approve")
+        assert (await last_outcome()).output.startswith("echo")
+        assert await service.send(run, "More.") == run
+        assert (await last_outcome()).requests[0].text == "echo: More."
+        with pytest.raises(Rejected) as refusal:
+            await service.fire("e")
+        assert (await service.runs.get(refusal.value.run)).outcome.reason == "admission"
 
 
 async def test_a_run_that_no_driver_survives_is_stopped():

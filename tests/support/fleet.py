@@ -55,7 +55,7 @@ def trial(cluster, folder, runs, concurrency):
     with ExitStack() as stack:
         fleet = _Fleet(cluster, folder)
         env = stack.enter_context(Wire(fleet.model)).env | {"TREADLE_STORE": fleet.url}
-        stack.callback(fleet.front.store.close)
+        stack.callback(fleet.front.runs.store.close)
         starting = [
             Process("worker", "agents", "--concurrency", concurrency, cwd=folder, env=env) for _ in "123"
         ]

@@ -70,12 +70,12 @@ def worker(host: str, port: int | None, **options: Any) -> None:
 
     Start as many as you like on one store, each with the same agents.
     """
+    if not options["agents"]:
+        raise ConfigError("A worker needs agents. Name their files or folder: treadle worker agents/")
     from treadle.server import app, running
 
     listener = None if port is None else running.listen(host, port)
     service = _service(**options)
-    if not service.roster.agents:
-        raise ConfigError("A worker needs agents. Name their files or folder: treadle worker agents/")
     line = f"Working on {_names(service)}.{f' Health: {_address(listener)}/healthz' if listener else ''}\n"
     _run(running.run(service, app.bare_app(service), listener, lambda: output.write(line)))
 
@@ -83,14 +83,15 @@ def worker(host: str, port: int | None, **options: Any) -> None:
 def _service(agents: tuple[str, ...], tokens: Path | None, **options: Any) -> "Service":
     from treadle.harness import logs
     from treadle.harness.access import read_tokens
-    from treadle.harness.service import Service
+    from treadle.harness.service import Service, harness_of
 
     output.reserve()
     service = Service(agents, tokens=read_tokens(tokens) if tokens else None, **options)
-    if agents and not service.roster.agents:
-        errors = [broken.error for broken in service.broken()]
+    harness = harness_of(service)
+    if agents and not harness.roster.agents:
+        errors = [broken.error for broken in harness.broken()]
         raise ConfigError("\n".join(errors) or f"There is no agent file (*.md) in {', '.join(agents)}.")
-    logs.show(sys.stderr, service.host.scrub)
+    logs.show(sys.stderr, harness.host.scrub)
     return service
 
 
@@ -106,8 +107,11 @@ def _run(service: Coroutine[Any, Any, None]) -> None:
 
 
 def _names(service: "Service") -> str:
-    broken = len(service.roster.broken)
-    return (", ".join(service.roster.agents) or "no agents") + (f" ({broken} broken)" if broken else "")
+    from treadle.harness.service import harness_of
+
+    roster = harness_of(service).roster
+    broken = f" ({len(roster.broken)} broken)" if roster.broken else ""
+    return (", ".join(roster.agents) or "no agents") + broken
 
 
 def _address(listener: "socket.socket") -> str:

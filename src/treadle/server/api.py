@@ -34,10 +34,10 @@ _STREAM["responses"][200] = {"content": {"text/event-stream": {"schema": _FRAME}
 
 
 @router.post("/runs", **described(shapes.Accepted, 404, 409, 429, takes=shapes.NewRun, status=202))
-async def start_run(request: Request, service: Serving, caller: Calling, key: Key = None) -> Response:
+async def start_run(request: Request, harness: Serving, caller: Calling, key: Key = None) -> Response:
     """Record a run. Messages with the same `conversation` continue one run."""
     new = await parsed(request, shapes.NewRun)
-    run = await service.start(
+    run = await harness.start(
         new.agent, new.prompt, key=key or None, conversation=new.conversation, caller=caller
     )
     return reply(shapes.Accepted(run), 202)
@@ -45,7 +45,7 @@ async def start_run(request: Request, service: Serving, caller: Calling, key: Ke
 
 @router.get("/runs", **described(list[shapes.Run]))
 async def list_runs(
-    service: Serving,
+    harness: Serving,
     caller: Calling,
     agent: Text = None,
     outcome: OutcomeName | None = None,
@@ -57,24 +57,24 @@ async def list_runs(
 ) -> Response:
     """Root runs, newest first."""
     query = store.Query(agent or None, outcome, search, since, until, limit, offset)
-    return reply([report(summary) for summary in await service.runs(query, caller=caller)])
+    return reply([report(summary) for summary in await harness.runs(query, caller=caller)])
 
 
 @router.get("/runs/{run}", **described(shapes.Run, 404))
-async def get_run(run: str, service: Serving, caller: Calling) -> Response:
-    return reply(report(await service.run(run, caller=caller)))
+async def get_run(run: str, harness: Serving, caller: Calling) -> Response:
+    return reply(report(await harness.run(run, caller=caller)))
 
 
 @router.get("/runs/{run}/events", response_class=Response, **_STREAM)
 async def follow_run(
     run: str,
-    service: Serving,
+    harness: Serving,
     caller: Calling,
     last: Annotated[str, Header(alias="Last-Event-ID", pattern="^[0-9]{0,18}$")] = "",
     live: bool = False,
 ) -> Response:
     """The journal as server-sent events, until the run has an outcome. `live` adds deltas, with no id."""
-    updates = await service.follow(run, int(last or 0), caller=caller)
+    updates = await harness.follow(run, int(last or 0), caller=caller)
     headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
     return StreamingResponse(_frames(updates, live), headers=headers, media_type="text/event-stream")
 
@@ -95,52 +95,50 @@ async def _frames(updates: Updates, live: bool) -> AsyncIterator[bytes]:
     "/runs/{run}/messages", **described(shapes.Accepted, 404, 409, 429, takes=shapes.NewMessage, status=202)
 )
 async def send_message(
-    run: str, request: Request, service: Serving, caller: Calling, key: Key = None
+    run: str, request: Request, harness: Serving, caller: Calling, key: Key = None
 ) -> Response:
     """Continue a finished run, or steer a live one."""
     new = await parsed(request, shapes.NewMessage)
-    return reply(shapes.Accepted(await service.send(run, new.text, key=key or None, caller=caller)), 202)
+    return reply(shapes.Accepted(await harness.send(run, new.text, key=key or None, caller=caller)), 202)
 
 
 @router.post("/runs/{run}/cancel", **described(shapes.Run, 404))
-async def cancel_run(run: str, service: Serving, caller: Calling) -> Response:
-    return reply(report(await service.cancel(run, caller=caller)))
+async def cancel_run(run: str, harness: Serving, caller: Calling) -> Response:
+    return reply(report(await harness.cancel(run, caller=caller)))
 
 
 @router.post("/events", **described(shapes.Started, 429, takes=shapes.NewEvent, status=202))
-async def fire_event(request: Request, service: Serving, caller: Calling, key: Key = None) -> Response:
+async def fire_event(request: Request, harness: Serving, caller: Calling, key: Key = None) -> Response:
     """Start each agent that listens for the event. 429 only if admission refused them all."""
     new = await parsed(request, shapes.NewEvent)
-    fired = await service.fire(new.name, new.data, key=key or None, caller=caller)
-    if fired.rejections and not fired.runs:
-        raise fired.rejections[0]
+    fired = await harness.fire(new.name, new.data, key=key or None, caller=caller)
     return reply(shapes.Started(fired.runs, [rejection.run for rejection in fired.rejections]), 202)
 
 
 @router.get("/inbox", **described(list[shapes.OpenRequest]))
-async def list_inbox(service: Serving, caller: Calling, limit: Limit = 200, offset: Offset = 0) -> Response:
+async def list_inbox(harness: Serving, caller: Calling, limit: Limit = 200, offset: Offset = 0) -> Response:
     """Open requests, oldest first."""
-    return reply([report_request(each) for each in await service.inbox(limit, offset, caller=caller)])
+    return reply([report_request(each) for each in await harness.inbox(limit, offset, caller=caller)])
 
 
 @router.post("/inbox/{id}", **described(shapes.Accepted, 404, 409, 410, takes=shapes.NewDecision))
-async def decide(id: str, request: Request, service: Serving, caller: Calling) -> Response:
+async def decide(id: str, request: Request, harness: Serving, caller: Calling) -> Response:
     """Settle a request. Its run goes on by itself."""
     caller.require("decide")
     new = await parsed(request, shapes.NewDecision)
     decision = Decision(new.decision, new.text or "", always=new.always, to=new.to)
-    return reply(shapes.Accepted(await service.decide(id, decision, caller=caller)))
+    return reply(shapes.Accepted(await harness.decide(id, decision, caller=caller)))
 
 
 @router.get("/agents", **described(shapes.Agents))
-async def list_agents(service: Serving, caller: Calling) -> Response:
-    broken = [shapes.BrokenFile(*each) for each in service.broken(caller=caller)]
-    return reply(shapes.Agents(await service.agents(caller=caller), broken))
+async def list_agents(harness: Serving, caller: Calling) -> Response:
+    broken = [shapes.BrokenFile(*each) for each in harness.broken(caller=caller)]
+    return reply(shapes.Agents(await harness.agents(caller=caller), broken))
 
 
 @router.get("/deliveries", **described(list[Delivery]))
 async def list_deliveries(
-    service: Serving,
+    harness: Serving,
     caller: Calling,
     state: State | None = None,
     run: Text = None,
@@ -149,12 +147,12 @@ async def list_deliveries(
     offset: Offset = 0,
 ) -> Response:
     """The outbox: answers and notices, newest first."""
-    found = service.deliveries(
+    found = harness.deliveries(
         state=state, run=run, agent=agent or None, limit=limit, offset=offset, caller=caller
     )
     return reply(await found)
 
 
 @router.post("/deliveries/{id}/retry", **described(Delivery, 404, 409, status=202))
-async def retry_delivery(id: str, service: Serving, caller: Calling) -> Response:
-    return reply(await service.retry(id, caller=caller), 202)
+async def retry_delivery(id: str, harness: Serving, caller: Calling) -> Response:
+    return reply(await harness.retry(id, caller=caller), 202)

@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from treadle.core.errors import ConfigError, TreadleError
-from treadle.harness.service import Service
+from treadle.harness.service import Service, harness_of
 from treadle.server import api, shapes
 from treadle.server.console import routes as console
 from treadle.server.protocols import routes
@@ -55,15 +55,15 @@ def bare_app(service: Service, openapi_url: str | None = None, **options: Any) -
         generate_unique_id_function=lambda route: route.name,
         exception_handlers=dict.fromkeys((TreadleError, RequestValidationError, HTTPException), _explain),
     )
-    app.state.service = service
+    app.state.harness = harness_of(service)
     app.include_router(_probes)
     return app
 
 
 @_hooks.post("/hooks/{name}", **_HOOK)
-async def receive_webhook(name: str, request: Request, service: Serving) -> Response:
+async def receive_webhook(name: str, request: Request, harness: Serving) -> Response:
     """Signed as the trigger's `scheme` says. A repeated delivery gets the same run."""
-    received = await service.receive(name, request.headers, await body_of(request))
+    received = await harness.receive(name, request.headers, await body_of(request))
     if received.run is None:
         return reply(shapes.Ignored(challenge=received.challenge))
     return reply(shapes.Accepted(received.run), 202)
@@ -71,15 +71,15 @@ async def receive_webhook(name: str, request: Request, service: Serving) -> Resp
 
 @_probes.head("/healthz", include_in_schema=False)
 @_probes.get("/healthz", responses=_HEALTH)
-async def health(service: Serving) -> Response:
-    trouble = await service.trouble()
+async def health(harness: Serving) -> Response:
+    trouble = await harness.trouble()
     return reply(shapes.Health(trouble or "ok"), 503 if trouble else 200)
 
 
 @_probes.get("/metrics", response_class=PlainTextResponse, **shapes.described(None))
-async def metrics(service: Serving, caller: Calling) -> Response:
+async def metrics(harness: Serving, caller: Calling) -> Response:
     """For Prometheus."""
-    return Response(await service.metrics(caller=caller), media_type=CONTENT_TYPE_LATEST)
+    return Response(await harness.metrics(caller=caller), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _explain(request: Request, error: Exception) -> Response:
@@ -92,4 +92,4 @@ async def _explain(request: Request, error: Exception) -> Response:
         return reply({"error": word, "detail": error.detail}, error.status_code, headers)
     if isinstance(error, RequestValidationError):
         error = ConfigError(" ".join(f"{each['loc'][-1]}: {each['msg']}." for each in error.errors()))
-    return fault(error, request.app.state.service)
+    return fault(error, request.app.state.harness)

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from treadle.core.errors import ConfigError
 from treadle.harness import logs
-from treadle.harness.service import Service
+from treadle.harness.service import Service, harness_of
 
 CONNECTIONS = 2000  # more are answered 503
 
@@ -46,11 +46,11 @@ async def run(
     """Until SIGTERM or Ctrl-C. A second one does not wait for running calls."""
     _allow_many_files()
     sys.setswitchinterval(0.001)  # or the engine's threads hold up the loop for 5 ms at each system call
-    stopping = asyncio.Event()
+    harness, stopping = harness_of(service), asyncio.Event()
 
     def stop() -> None:
         logs.info("service.hurrying" if stopping.is_set() else "service.draining")
-        service.leave()
+        harness.leave()
         stopping.set()
 
     config = uvicorn.Config(
@@ -71,7 +71,7 @@ async def run(
                 serving.add_done_callback(lambda _: stopping.set())
             ready()
             await stopping.wait()
-            service.host.leaving = server.should_exit = True
+            harness.host.leaving = server.should_exit = True
         if serving is not None:
             await serving
     logs.info("service.stopped")

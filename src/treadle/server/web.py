@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from treadle.core.errors import AlreadyDecided, ConfigError, Expired, NotFound, StoreError
 from treadle.harness.access import Caller
 from treadle.harness.errors import Conflict, Forbidden, Rejected, Unauthenticated, Unavailable
-from treadle.harness.service import Service
+from treadle.harness.operations import Harness
 
 T = TypeVar("T")
 
@@ -35,18 +35,18 @@ _FAULTS: dict[type[Exception], tuple[int, str]] = {
 _bearer = HTTPBearer(auto_error=False, description="TREADLE_TOKEN, or a token with scopes.")
 
 
-async def service_of(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
+async def _harness(request: Request) -> Harness:
+    harness: Harness = request.app.state.harness
+    return harness
 
 
-Serving = Annotated[Service, Depends(service_of)]
+Serving = Annotated[Harness, Depends(_harness)]
 
 
 async def _caller(
-    service: Serving, shown: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+    harness: Serving, shown: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 ) -> Caller:
-    return service.authenticate(shown.credentials if shown else None)
+    return harness.tokens.authenticate(shown.credentials if shown else None)
 
 
 Calling = Annotated[Caller, Depends(_caller)]
@@ -86,9 +86,9 @@ def status_of(error: Exception) -> tuple[int, str]:
     return next((each for kind, each in _FAULTS.items() if isinstance(error, kind)), (500, "internal"))
 
 
-def fault(error: Exception, service: Service) -> Response:
+def fault(error: Exception, harness: Harness) -> Response:
     status, word = status_of(error)
-    body: dict[str, Any] = {"error": word, "detail": service.host.scrub(str(error))}
+    body: dict[str, Any] = {"error": word, "detail": harness.host.scrub(str(error))}
     headers = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "5"}}.get(status, {})
     if isinstance(error, Rejected):
         body["run"], headers["retry-after"] = error.run, str(math.ceil(error.retry_after))

@@ -10,17 +10,17 @@ RECENT = 20  # runs of each agent
 
 
 async def listing(visit: Visit) -> Response:
-    service, caller, page = visit.service, visit.caller, visit.number("page")
-    agents = await service.agents(caller=caller)
-    recent = {each.name: await service.runs(Query(each.name, limit=RECENT), caller=caller) for each in agents}
-    failed = await service.deliveries(state="failed", limit=PAGE + 1, offset=(page - 1) * PAGE, caller=caller)
+    harness, caller, page = visit.harness, visit.caller, visit.number("page")
+    agents = await harness.agents(caller=caller)
+    recent = {each.name: await harness.runs(Query(each.name, limit=RECENT), caller=caller) for each in agents}
+    failed = await harness.deliveries(state="failed", limit=PAGE + 1, offset=(page - 1) * PAGE, caller=caller)
     moved = [(run.run, run.updated) for runs in recent.values() for run in runs]
     return await visit.page(
         "agents.html",
         version=await visit.version(agents, failed, moved),
         agents=agents,
         recent=recent,
-        broken=service.broken(caller=caller),
+        broken=harness.broken(caller=caller),
         failed=failed[:PAGE],
         page=page,
         more=len(failed) > PAGE,
@@ -30,10 +30,10 @@ async def listing(visit: Visit) -> Response:
 async def start(visit: Visit) -> Response:
     prompt, key = visit.text("text", "Write what the agent should do."), visit.text("once") or None
     return visit.redirect(
-        "runs", await visit.service.start(visit.path("agent"), prompt, key=key, caller=visit.caller)
+        "runs", await visit.harness.start(visit.path("agent"), prompt, key=key, caller=visit.caller)
     )
 
 
 async def retry(visit: Visit) -> Response:
-    await visit.service.retry(visit.path("delivery"), caller=visit.caller)
+    await visit.harness.retry(visit.path("delivery"), caller=visit.caller)
     return visit.back("redeliver")

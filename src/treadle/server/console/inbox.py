@@ -37,7 +37,7 @@ class Card(NamedTuple):
 
 async def listing(visit: Visit) -> Response:
     page = visit.number("page")
-    found = await visit.service.inbox(PAGE + 1, (page - 1) * PAGE, caller=visit.caller)
+    found = await visit.harness.inbox(PAGE + 1, (page - 1) * PAGE, caller=visit.caller)
     if visit.has(version := await visit.version(*(each.id for each in found))):
         return Response(status_code=304)
     cards = [await _card(visit, request) for request in found[:PAGE]]
@@ -47,7 +47,7 @@ async def listing(visit: Visit) -> Response:
 async def one(visit: Visit) -> Response:
     scope: Scope = "decide" if visit.caller.may("decide") else "read"
     visit.caller.require(scope)
-    card = await _card(visit, await visit.service.store.request(visit.path("request")))
+    card = await _card(visit, await visit.harness.store.request(visit.path("request")))
     visit.caller.require(scope, card.root.agent)
     undecided = bool(await still_open(visit, [card.request]))
     version = await visit.version(undecided, card.root.updated)
@@ -65,19 +65,19 @@ async def decide(visit: Visit) -> Response:
         always=always,
         to=visit.text("to", "Name the reviewer to escalate to.") if verb == "escalate" else None,
     )
-    root = await visit.service.decide(visit.path("request"), decision, caller=visit.caller)
-    served = (await visit.service.store.summary(root)).agent in visit.service.roster.agents
+    root = await visit.harness.decide(visit.path("request"), decision, caller=visit.caller)
+    served = (await visit.harness.store.summary(root)).agent in visit.harness.roster.agents
     return visit.back(decision.verb if served else "recorded")
 
 
 async def still_open(visit: Visit, requests: Sequence[Request]) -> list[Request]:
     """A journal learns of a decision only when its run is next driven, and the store knows at once."""
-    database = visit.service.store.database
+    database = visit.harness.store.database
     return await database.read(lambda link: [each for each in requests if is_open(link, each.id)])
 
 
 async def _card(visit: Visit, request: Request) -> Card:
-    store = visit.service.store
+    store = visit.harness.store
     root = await store.summary((await store.summary(request.run)).root)
     if not visit.caller.may("read", root.agent):
         return Card(request, root)

@@ -39,8 +39,8 @@ async def listing(visit: Visit) -> Response:
     query = Query(
         chosen["agent"], chosen["outcome"], chosen["search"], limit=PAGE + 1, offset=(page - 1) * PAGE
     )
-    found = await visit.service.runs(query, caller=caller)
-    served = [name for name in visit.service.roster.agents if caller.may("read", name)]
+    found = await visit.harness.runs(query, caller=caller)
+    served = [name for name in visit.harness.roster.agents if caller.may("read", name)]
     return await visit.page(
         "runs.html",
         # A search reads journals, which is too much to repeat every few seconds.
@@ -55,12 +55,12 @@ async def listing(visit: Visit) -> Response:
 
 
 async def one(visit: Visit) -> Response:
-    service, store, summary = visit.service, visit.service.store, await _summary(visit)
+    harness, store, summary = visit.harness, visit.harness.store, await _summary(visit)
     root, driven = await store.summary(summary.root), await store.driven(summary.run)
     tree = [summary, *await store.descendants(summary.run)]
     requests = await inbox.still_open(visit, [request for each in tree for request in each.requests])
     may_read = visit.caller.may("read", root.agent)
-    deliveries = await service.deliveries(run=summary.run, caller=visit.caller) if may_read else []
+    deliveries = await harness.deliveries(run=summary.run, caller=visit.caller) if may_read else []
     moved = [(each.updated, each.turns, type(each.outcome)) for each in tree]
     if visit.has(version := await visit.version(moved, driven, [each.id for each in requests], deliveries)):
         return Response(status_code=304)
@@ -73,14 +73,14 @@ async def one(visit: Visit) -> Response:
         driven=driven,
         cards=[inbox.Card(request, root) for request in requests],
         deliveries=deliveries,
-        served=root.agent in service.roster.agents,
+        served=root.agent in harness.roster.agents,
         unfinished=root.outcome is None or isinstance(root.outcome, Waiting),
     )
 
 
 async def live(visit: Visit) -> Response:
     """The reply as it arrives, and a word whenever the page should be fetched again."""
-    updates = await visit.service.follow(
+    updates = await visit.harness.follow(
         visit.path("run"), visit.number("after"), stay=True, caller=visit.caller
     )
     return StreamingResponse(
@@ -112,7 +112,7 @@ def _news(update: Update) -> tuple[str, str]:
 
 async def raw_request(visit: Visit) -> Response:
     summary, turn = await _summary(visit), visit.number("turn")
-    sent = await asyncio.to_thread(request_of, await visit.service.store.events(summary.run), turn)
+    sent = await asyncio.to_thread(request_of, await visit.harness.store.events(summary.run), turn)
     if visit.query("download"):
         return _download(sent, f"{summary.run}-turn-{turn}.json")
     text = msgspec.json.format(sent).decode()
@@ -121,7 +121,7 @@ async def raw_request(visit: Visit) -> Response:
 
 async def whole_text(visit: Visit) -> Response:
     summary, seq = await _summary(visit), visit.number("event")
-    if not (events := await visit.service.store.events(summary.run, seq - 1)):
+    if not (events := await visit.harness.store.events(summary.run, seq - 1)):
         raise NotFound(f"Run {summary.run} has no event {seq}.")
     if visit.query("download"):
         return _download(text_in(events[0]).encode(errors="replace"), f"{summary.run}-event-{seq}.txt")
@@ -130,7 +130,7 @@ async def whole_text(visit: Visit) -> Response:
 
 async def export(visit: Visit) -> Response:
     summary = await _summary(visit)
-    journals = await visit.service.store.journals(summary.root)
+    journals = await visit.harness.store.journals(summary.root)
     if visit.query("format") == "html":
         return _download((await asyncio.to_thread(standalone, journals)).encode(), f"{summary.root}.html")
     return _download(await asyncio.to_thread(dumps, journals), f"{summary.root}.jsonl")
@@ -138,24 +138,24 @@ async def export(visit: Visit) -> Response:
 
 async def send(visit: Visit) -> Response:
     text, key = visit.text("text", "Write a message first."), visit.text("once") or None
-    run = await visit.service.send(visit.path("run"), text, key=key, caller=visit.caller)
+    run = await visit.harness.send(visit.path("run"), text, key=key, caller=visit.caller)
     return visit.redirect("runs", run, did="send")
 
 
 async def cancel(visit: Visit) -> Response:
-    return visit.redirect("runs", (await visit.service.cancel(visit.path("run"), caller=visit.caller)).run)
+    return visit.redirect("runs", (await visit.harness.cancel(visit.path("run"), caller=visit.caller)).run)
 
 
 async def fork(visit: Visit) -> Response:
-    store, old = visit.service.store, await _summary(visit)
+    store, old = visit.harness.store, await _summary(visit)
     new = derive_id(old.root, visit.caller.name, visit.text("once") or visit.once(), length=16)
     journal = opening(await store.events(old.root), visit.number("turn"), visit.text("text") or None, new)
-    run = await visit.service.adopt(journal, caller=visit.caller)
+    run = await visit.harness.adopt(journal, caller=visit.caller)
     return visit.redirect("runs", run, did="fork")
 
 
 async def _summary(visit: Visit) -> Summary:
-    return await visit.service.inspect(visit.path("run"), caller=visit.caller)
+    return await visit.harness.inspect(visit.path("run"), caller=visit.caller)
 
 
 async def _paged(

@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from treadle.core.calls import derive_id
 from treadle.core.errors import ConfigError
 from treadle.harness.access import Caller
-from treadle.harness.service import Service
+from treadle.harness.operations import Harness
 from treadle.server.console import guard
 from treadle.server.console.render import asset, render
 
@@ -38,7 +38,7 @@ _NOTICES = {
 @dataclass
 class Visit:
     request: Request
-    service: Service
+    harness: Harness
     caller: Caller = NOBODY
     form: dict[str, str] = field(default_factory=dict)
     waiting: int = 0  # open requests
@@ -92,7 +92,7 @@ class Visit:
     async def version(self, *facts: object) -> str:
         """Of a page that shows these facts. It changes when they do."""
         if self.caller.may("read") or self.caller.may("decide"):
-            self.waiting = len(await self.service.inbox(MOST_COUNTED, caller=self.caller))
+            self.waiting = len(await self.harness.inbox(MOST_COUNTED, caller=self.caller))
         return f'"{derive_id(self.waiting, *facts)}"'
 
     def has(self, version: str) -> bool:

@@ -17,7 +17,7 @@ from treadle.core.messages import Content, Text
 from treadle.core.outcomes import Decision, Request, Waiting
 from treadle.harness.access import Caller
 from treadle.harness.following import Updates
-from treadle.harness.service import Service
+from treadle.harness.operations import Harness
 from treadle.runtime.agent import Agent
 from treadle.server.protocols import forms
 from treadle.server.protocols.agui_events import Teller
@@ -27,16 +27,16 @@ from treadle.server.web import status_of
 from treadle.stores import requests
 
 
-async def respond(service: Service, caller: Caller, agent: Agent[Any], body: bytes) -> Response:
+async def respond(harness: Harness, caller: Caller, agent: Agent[Any], body: bytes) -> Response:
     """Whatever is refused is refused with an HTTP status, before the stream begins."""
-    given, desk = _parsed(body), ServiceDesk(service, caller)
+    given, desk = _parsed(body), ServiceDesk(harness, caller)
     conversation = f"ag-ui:{given.thread_id}"
-    run = service.run_of(agent.name, conversation, caller=caller)
+    run = harness.run_of(agent.name, conversation, caller=caller)
     try:
-        journal = await service.store.events(run)
+        journal = await harness.store.events(run)
     except NotFound:
         journal = []
-    seen, decisions = await _resuming(service, given.resume or [], journal, run)
+    seen, decisions = await _resuming(harness, given.resume or [], journal, run)
     last = given.messages[-1] if given.messages else None
     if not journal and not isinstance(last, ag.UserMessage):
         raise ConfigError("A new thread must end with a user's message.")
@@ -44,8 +44,8 @@ async def respond(service: Service, caller: Caller, agent: Agent[Any], body: byt
         await desk.decide(request, decision)
     if isinstance(last, ag.UserMessage):
         key = derive_id(conversation, last.id, length=32)  # a message that is sent again is heard once
-        await service.start(agent.name, _content(last), key=key, conversation=conversation, caller=caller)
-    updates = await service.follow(run, seen, caller=caller)
+        await harness.start(agent.name, _content(last), key=key, conversation=conversation, caller=caller)
+    updates = await harness.follow(run, seen, caller=caller)
     frames = _frames(desk, run, updates, Teller(given, run, agent, desk.may_decide(agent)))
     headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
     return StreamingResponse(frames, media_type=EventEncoder().get_content_type(), headers=headers)
@@ -64,7 +64,7 @@ def _parsed(body: bytes) -> ag.RunAgentInput:
 
 
 async def _resuming(
-    service: Service, entries: list[ag.ResumeEntry], journal: list[Event], run: str
+    harness: Harness, entries: list[ag.ResumeEntry], journal: list[Event], run: str
 ) -> tuple[int, list[tuple[Request, Decision]]]:
     """Where the client's knowledge of the journal ends, and its decisions on requests that are still open."""
     raised = {
@@ -79,7 +79,7 @@ async def _resuming(
             raise NotFound(f"This thread has no interrupt {entry.interrupt_id[:64]!r}.")
         seq, request = raised[entry.interrupt_id]
         seen = min(seen, seq)
-        if await service.store.database.read(partial(requests.is_open, id=request.id)):
+        if await harness.store.database.read(partial(requests.is_open, id=request.id)):
             decisions.append((request, _decision(request, entry)))
     return seen, decisions
 

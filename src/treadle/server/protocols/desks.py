@@ -21,7 +21,7 @@ from treadle.stores import glances
 
 if TYPE_CHECKING:
     from treadle.harness.access import Caller
-    from treadle.harness.service import Service
+    from treadle.harness.operations import Harness
 
 Show = Callable[[Update], Awaitable[None]]
 
@@ -116,36 +116,36 @@ async def _running(work: Coroutine[Any, Any, Outcome[Any]]) -> AsyncIterator["as
 class ServiceDesk:
     """Everything goes through the service, so the caller's scopes and the agent's admission hold."""
 
-    def __init__(self, service: "Service", caller: "Caller") -> None:
-        self._service, self._caller = service, caller
+    def __init__(self, harness: "Harness", caller: "Caller") -> None:
+        self._harness, self._caller = harness, caller
 
     @property
     def agents(self) -> Mapping[str, Agent[Any]]:
-        served = self._service.roster.agents
+        served = self._harness.roster.agents
         return {name: agent for name, agent in served.items() if self._caller.may("start", name)}
 
     def may_decide(self, agent: Agent[Any]) -> bool:
         return self._caller.may("decide", agent.name)
 
     async def summary(self, run: str) -> Summary:
-        return await self._service.run(run, caller=self._caller)
+        return await self._harness.run(run, caller=self._caller)
 
     async def decide(self, request: Request, decision: Decision) -> None:
         with suppress(AlreadyDecided, Expired):
-            await self._service.decide(request.id, decision, caller=self._caller)
+            await self._harness.decide(request.id, decision, caller=self._caller)
 
     async def work(
         self, agent: Agent[Any], run: str | None, prompt: Prompt | None, show: Show, ask: Ask | None
     ) -> Outcome[Any]:
-        service, caller = self._service, self._caller
-        seen = 0 if run is None else len(await service.store.events(run))
+        harness, caller = self._harness, self._caller
+        seen = 0 if run is None else len(await harness.store.events(run))
         if run is None:
-            run = await service.start(agent.name, prompt or "", caller=caller)
+            run = await harness.start(agent.name, prompt or "", caller=caller)
         elif prompt is not None:
-            await service.send(run, prompt, caller=caller)
+            await harness.send(run, prompt, caller=caller)
         async with self.attending(run):
             while True:
-                async with aclosing(await service.follow(run, seen, caller=caller)) as updates:
+                async with aclosing(await harness.follow(run, seen, caller=caller)) as updates:
                     async for update in updates:
                         if update is not None:
                             seen = update.seq or seen
@@ -164,8 +164,8 @@ class ServiceDesk:
 
     async def outcome(self, run: str) -> Outcome[Any] | None:
         """None if the run has been taken up again."""
-        if self._service.host.leaving:  # an outcome with mail behind it answers an earlier message
-            _, resting = await self._service.store.database.read(lambda link: glances.standing(link, run))
+        if self._harness.host.leaving:  # an outcome with mail behind it answers an earlier message
+            _, resting = await self._harness.store.database.read(lambda link: glances.standing(link, run))
             if not resting:
                 raise Unavailable(f"The service is stopping. Run {run} goes on when it is back.")
         return (await self.summary(run)).outcome
@@ -176,8 +176,8 @@ class ServiceDesk:
         try:
             yield
         except (asyncio.CancelledError, GeneratorExit):
-            if not self._service.host.leaving:
+            if not self._harness.host.leaving:
                 with anyio.CancelScope(shield=True), suppress(TreadleError):
                     if (await self.summary(run)).outcome is None:  # a request stays open for the inbox
-                        await self._service.cancel(run, caller=self._caller)
+                        await self._harness.cancel(run, caller=self._caller)
             raise

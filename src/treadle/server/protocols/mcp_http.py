@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from treadle.harness.access import Caller
 from treadle.harness.errors import Unavailable
-from treadle.harness.service import Service
+from treadle.harness.operations import Harness
 from treadle.server.protocols.desks import ServiceDesk
 from treadle.server.protocols.mcp_server import server_for
 from treadle.server.web import LARGEST_BODY
@@ -21,21 +21,21 @@ FAREWELL = 1.5  # seconds for open calls to say that the service is stopping
 class Endpoint(Response):
     """It lasts from a token's first request until the service stops, and is the response to all of them."""
 
-    def __init__(self, service: Service, caller: Caller) -> None:
+    def __init__(self, harness: Harness, caller: Caller) -> None:
         super().__init__()
-        if service.host.leaving:
+        if harness.host.leaving:
             raise Unavailable("The service is stopping. Try again shortly.")
-        server = server_for(ServiceDesk(service, caller))
+        server = server_for(ServiceDesk(harness, caller))
         self._manager = StreamableHTTPSessionManager(
             server, max_request_body_size=LARGEST_BODY, max_sessions=MOST_SESSIONS
         )
         self._ready = asyncio.Event()
-        self.task = asyncio.create_task(self._live(service), context=contextvars.Context())
+        self.task = asyncio.create_task(self._live(harness), context=contextvars.Context())
 
-    async def _live(self, service: Service) -> None:
+    async def _live(self, harness: Harness) -> None:
         async with self._manager.run():
             self._ready.set()
-            while not service.host.leaving:
+            while not harness.host.leaving:
                 await asyncio.sleep(0.5)
             await asyncio.sleep(FAREWELL)
 

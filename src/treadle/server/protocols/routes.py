@@ -18,22 +18,22 @@ def router() -> APIRouter:
     endpoints: dict[str, Endpoint] = {}
 
     @routes.api_route("/mcp", methods=["GET", "POST", "DELETE"])
-    async def mcp(service: Serving, caller: Calling) -> Response:
+    async def mcp(harness: Serving, caller: Calling) -> Response:
         caller.require("start")
         await preload("treadle.server.protocols.mcp_http")
         from treadle.server.protocols.mcp_http import Endpoint
 
         if caller.name not in endpoints or endpoints[caller.name].task.done():
-            endpoints[caller.name] = Endpoint(service, caller)
+            endpoints[caller.name] = Endpoint(harness, caller)
         return endpoints[caller.name]
 
     @routes.post("/ag-ui/{agent}")
-    async def ag_ui(agent: str, request: Request, service: Serving, caller: Calling) -> Response:
+    async def ag_ui(agent: str, request: Request, harness: Serving, caller: Calling) -> Response:
         caller.require("start", agent)
         body = await body_of(request, LARGEST_THREAD)
         await preload("treadle.server.protocols.agui")
         from treadle.server.protocols.agui import respond
 
-        return await respond(service, caller, service.roster.agent(agent), body)
+        return await respond(harness, caller, harness.roster.agent(agent), body)
 
     return routes
