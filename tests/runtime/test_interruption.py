@@ -9,10 +9,12 @@ from support.wire import call, calls, say
 
 from treadle import Agent, Cancelled, RunBusy, Runs, tool
 from treadle.core.errors import ToolSourceError
-from treadle.core.events import CallFinished
+from treadle.core.events import CallFinished, Started
 from treadle.core.messages import Text, ToolSpec
 from treadle.core.ports.tool import Tool
 from treadle.runtime import launch
+from treadle.runtime.journal import Journal
+from treadle.runtime.launch import host_for
 
 
 @pytest.fixture
@@ -195,3 +197,22 @@ async def test_a_cancel_is_obeyed_while_a_host_that_is_leaving_waits_for_a_call(
     await waiting.wait()
     await Runs().cancel("r1")
     assert (await asyncio.wait_for(task, 5)).name == "cancelled"
+
+
+async def test_a_started_call_is_synced_even_if_a_fetch_of_mail_wrote_it():
+    class Spy:
+        def __init__(self):
+            self.store, self.synced = Runs().store, []
+
+        def __getattr__(self, name):
+            return getattr(self.store, name)
+
+        async def append(self, *arguments, sync, **options):
+            self.synced.append(sync)
+            return await self.store.append(*arguments, sync=sync, **options)
+
+    journal = Journal.new(host_for({"store": (spy := Spy())}), Started("r1", "agent"))
+    await journal.commit(fetch=True)
+    await journal.commit(sync=True)
+    await journal.release()
+    assert spy.synced == [False, True]

@@ -71,7 +71,7 @@ class Journal:
     async def commit(self, *, sync: bool = False, release: bool = False, fetch: bool = False) -> None:
         """Write what was recorded and fetch the mail. `release` holds on to the run if there is any."""
         async with self._writing:
-            if not self.held or not (self._unwritten or release or fetch):
+            if not self.held or not (self._unwritten or sync or release or fetch):
                 return
             store, summary, end = self.host.store, summarise(self.state), self.state.seq
             events, taken, self._unwritten, self._taken = self._unwritten, self._taken, [], []
