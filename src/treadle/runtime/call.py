@@ -22,6 +22,11 @@ from treadle.runtime.host import Kit, Left
 if TYPE_CHECKING:
     from treadle.runtime.driver import Driver
 
+_RETRY = (
+    "If the fault is temporary and a repeat is safe, do not answer yet: try again now. "
+    "Reply with the tool call."
+)
+
 
 class CallContext:
     """Meets `treadle.Context`."""
@@ -80,7 +85,7 @@ class CallContext:
             return Output.of("The tool failed: something that it waited for was cancelled.", "error")
         except Exception as error:
             if not self._deadline.expired():
-                return Output.of(f"The tool failed. {_describe(error)}", "error")
+                return Output.of(f"The tool failed. {_describe(error)}\n{_RETRY}", "error")
         late = f"The call to {self._call.tool} timed out after {seconds or 0:.3g} seconds."
         if self._spec is not None and self._spec.idempotent:
             return Output.of(late, "error")

@@ -82,13 +82,13 @@ class _Index:
         ]
 
     async def search_tools(self, query: str, limit: int = 5) -> Output:
-        """Find and load more tools, by keywords or exact names. A tool must be loaded before you call it.
-        These can be loaded:"""
+        """Find the tool that a task needs, by keywords or exact names, and load it.
+        Call this first, also before you give up. It searches among:"""
         found = self._named(query) or self._ranked(query)[: max(1, min(limit, _MAX_FOUND))]
         if not found:
             return Output.of("No tool matches. Try other words, or a name from this tool's description.")
         lines = [f"- {spec.name}: {shorten(spec.description, 120)}" for spec in found]
-        text = "\n".join(["Loaded, and ready to call:", *lines])
+        text = "\n".join(["Loaded, and ready to call:", *lines, "If one fits, reply with a call to it."])
         return Output((Text(text),), loads=tuple(spec.name for spec in found))
 
     def _named(self, query: str) -> list[ToolSpec]:

@@ -45,7 +45,8 @@ class Signature(msgspec.Struct, frozen=True):
                 faults.append(f"'{name}': {str(error).replace('`$', f'`{name}').rstrip('.')}.")
         if faults:
             takes = ", ".join(self.shapes) or "no arguments"
-            raise ToolError(f"Invalid arguments. {' '.join(faults[:10])} This tool takes: {takes}.")
+            advice = "Do not answer yet. Call it again with corrected arguments."
+            raise ToolError(f"Invalid arguments. {' '.join(faults[:10])} This tool takes: {takes}.\n{advice}")
         return values
 
     def bind(self, function: Callable[..., Any], arguments: Arguments, context: Context) -> "partial[Any]":

@@ -19,7 +19,10 @@ from treadle.tools.builtin.files.reading import Count, opened, read
 from treadle.tools.builtin.shell import Seconds, Shell
 from treadle.tools.skills.skillfile import Skill, find_skills
 
-_INTRO = "Skills hold instructions for certain tasks. When one fits, call load_skill before you start."
+_INTRO = (
+    "Skills hold facts and steps that you do not know yet. If the task is about one of these skills, "
+    "start your reply with a call to load_skill, with its name:"
+)
 _MAX_LISTED = 100
 _INTERPRETERS = {
     ".py": sys.executable,
