@@ -198,7 +198,8 @@ async def seed(folder, wire, pace=0, day=DAY):
 
 
 async def main(port):
-    from treadle.server import create_app, running
+    from treadle import create_app
+    from treadle.server import running
 
     with tempfile.TemporaryDirectory() as folder, Wire(script(pace=1)) as wire:
         os.environ["TREADLE_STORE"] = f"{folder}/journal.db"

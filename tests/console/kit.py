@@ -12,8 +12,9 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from support.service import PATIENCE, TOKEN
 
+from treadle import create_app
 from treadle.harness.service import harness_of
-from treadle.server import create_app, running
+from treadle.server import running
 
 # Without these, Chromium calls home.
 FLAGS = [

@@ -47,6 +47,15 @@ async def test_nor_does_it_see_what_a_sub_agent_answered(wire):
     assert "echo" not in await seen_by(BOT, http, run) + await seen_by(BOT, http, child.run)
 
 
+async def test_nor_does_a_flow_tell_it_the_result_of_a_step_over_ag_ui():
+    agent = Agent(name="chain", review="always", pipeline=[Agent(name="writer"), Agent(name="editor")])
+    message = {"id": "m", "role": "user", "content": "Go."}
+    thread = {"threadId": "t", "runId": "r", "messages": [message], "tools": [], "context": []}
+    async with working(agent, tokens=TOKENS) as http:
+        stream = await http.post("/ag-ui/chain", json=thread | {"forwardedProps": {}}, headers=BOT)
+    assert "(withheld)" in stream.text and "echo" not in stream.text
+
+
 async def test_with_no_review_it_follows_its_whole_run():
     http = front(agent := Agent(), tokens=TOKENS)
     await agent.resume(run := await start(http, headers=BOT))

@@ -51,7 +51,7 @@ def serve(host: str, port: int, **options: Any) -> None:
 
     With no agents, it serves the console for the store. Logs go to standard error.
     """
-    from treadle.server import create_app, running
+    from treadle.server import app, running
 
     with running.listen(host, port) as listener:
         options["url"] = options["url"] or _address(listener)
@@ -59,7 +59,7 @@ def serve(host: str, port: int, **options: Any) -> None:
         # A token that came from the environment is a secret, and this line may end up in a log.
         query = "" if os.environ.get("TREADLE_TOKEN", "").strip() else f"?token={quote(service.token)}"
         line = f"Serving {_names(service)}. Console: {_address(listener)}/{query}\n"
-        _run(running.run(service, create_app(service), listener, lambda: output.write(line)))
+        _run(running.run(service, app.create_app(service), listener, lambda: output.write(line)))
 
 
 @click.command()

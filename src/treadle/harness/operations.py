@@ -313,7 +313,8 @@ class Harness:
 async def _without_drafts(updates: Updates) -> Updates:
     async with aclosing(updates):
         async for update in updates:
-            yield update and withholding.update(update)  # a None keeps a quiet connection alive
+            if update is None or (update := withholding.update(update)):
+                yield update
 
 
 def _checked_url(url: str) -> str | None:

@@ -64,28 +64,26 @@ async def run(
         timeout_graceful_shutdown=3,
     )
     server, serving = _Server(config), None
-    with _on_signals(stop):
-        async with service:
-            if listener is not None:
-                serving = asyncio.create_task(server.serve([listener]))
-                serving.add_done_callback(lambda _: stopping.set())
-            ready()
-            await stopping.wait()
-            harness.host.leaving = server.should_exit = True
-        if serving is not None:
-            await serving
+    _on_signals(stop)
+    async with service:
+        if listener is not None:
+            serving = asyncio.create_task(server.serve([listener]))
+            serving.add_done_callback(lambda _: stopping.set())
+        ready()
+        await stopping.wait()
+        harness.host.leaving = server.should_exit = True
+    if serving is not None:
+        await serving
     logs.info("service.stopped")
 
 
-@contextmanager
-def _on_signals(stop: Callable[[], None]) -> Iterator[None]:
+def _on_signals(stop: Callable[[], None]) -> None:
     loop = asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
         try:
             loop.add_signal_handler(number, stop)  # closing the loop removes it
         except NotImplementedError:
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop))
-    yield
 
 
 def _allow_many_files() -> None:
