@@ -387,14 +387,16 @@ def _close_batch(state: State) -> None:
 
 def _add(state: State, message: Message) -> None:
     state.messages.append(message)
-    state.size += size.of_message(message)
+    state.sizes.append(tokens := size.of_message(message))
+    state.size += tokens
 
 
 def _rewrite(state: State, messages: Iterable[Message]) -> None:
     """The next request will not extend the last one."""
+    known = dict(zip(map(id, state.messages), state.sizes, strict=True))
     state.messages, state.memo = view.unbound(messages), {}
-    fixed = size.of_text(view.instructions(state)) + size.of_tools(state.shown)
-    state.size = fixed + sum(map(size.of_message, state.messages))
+    state.sizes = [known.get(id(message)) or size.of_message(message) for message in state.messages]
+    state.size = size.of_text(view.instructions(state)) + size.of_tools(state.shown) + sum(state.sizes)
 
 
 def _load(state: State, names: Iterable[str]) -> None:

@@ -48,12 +48,12 @@ def check(state: State) -> Step | None:
 
 
 def clear(state: State, messages: Sequence[Message]) -> list[Message]:
-    return [
-        Results(tuple(each if _pinned(state, each) else clip.cleared(each) for each in message.results))
-        if isinstance(message, Results)
-        else message
-        for message in messages
-    ]
+    return [_cleared(state, message) if isinstance(message, Results) else message for message in messages]
+
+
+def _cleared(state: State, message: Results) -> Results:
+    results = tuple([each if _pinned(state, each) else clip.cleared(each) for each in message.results])
+    return message if results == message.results else Results(results)
 
 
 def compact(state: State, messages: Sequence[Message], summary: str) -> list[Message]:

@@ -95,6 +95,7 @@ class State(Struct):
     loaded: list[str] = field(default_factory=list)
     shown: tuple[ToolSpec, ...] = ()
     messages: list[Message] = field(default_factory=list)
+    sizes: list[float] = field(default_factory=list)  # of each message
     memo: dict[str, Any] = field(default_factory=dict)
     size: float = 0.0  # estimated tokens
     scale: float = 1.0  # how reported usage corrects that estimate

@@ -41,5 +41,5 @@ def unbound(messages: Iterable[Message]) -> list[Message]:
         if not isinstance(message, Assistant):
             kept.append(message)
         elif parts := tuple([part for part in message.parts if isinstance(part, (Text, Call))]):
-            kept.append(Assistant(parts))
+            kept.append(message if len(parts) == len(message.parts) else Assistant(parts))
     return kept
