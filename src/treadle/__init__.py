@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from treadle.runtime.host import Update
     from treadle.runtime.runs import Runs
     from treadle.server.app import create_app
+    from treadle.stores import copy_store
     from treadle.tools.mcp import MCP
     from treadle.tools.python import tool
 
@@ -68,6 +69,7 @@ _HOMES = {
     "runtime.host": "Update",
     "runtime.runs": "Runs",
     "server.app": "create_app",
+    "stores": "copy_store",
     "tools.mcp": "MCP",
     "tools.python": "tool",
 }
@@ -76,8 +78,8 @@ __all__ = [
     "MCP", "Agent", "AlreadyDecided", "Cancelled", "ConfigError", "Context", "Decision", "Done", "Expired",
     "Failed", "Incomplete", "Limited", "Limits", "Media", "Model", "ModelError", "NotFound", "Outcome",
     "Peers", "Permissions", "Price", "Refused", "Rejected", "Request", "Review", "RunBusy", "Runs", "Service",
-    "Settings", "StoreError", "ToolError", "TreadleError", "Update", "Usage", "Waiting", "create_app",
-    "events", "export", "fork", "messages", "tool",
+    "Settings", "StoreError", "ToolError", "TreadleError", "Update", "Usage", "Waiting", "copy_store",
+    "create_app", "events", "export", "fork", "messages", "tool",
 ]  # fmt: skip
 
 

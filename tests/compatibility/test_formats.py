@@ -1,24 +1,62 @@
-"""A store and an export of each released format stay here for good."""
+"""A store and an export of each released format stay here for good.
+
+Each store holds a finished run, with a sub-agent, an approval and a compaction, and a run that is waiting.
+The export is of the finished one.
+"""
 
 import shutil
 from pathlib import Path
 
 import pytest
+from support.wire import MODELS, Wire
 
+from treadle import Agent, Runs
 from treadle.core.apply import fold
 from treadle.core.events import FORMAT
-from treadle.core.ports.store import Query
 from treadle.core.state import summarise
-from treadle.stores import open_store
+from treadle.replay.export import read
+from treadle.testing import replay
+
+HERE = Path(__file__).parent
+every_format = pytest.mark.parametrize("number", range(1, FORMAT + 1))
 
 
-@pytest.mark.parametrize("number", range(1, FORMAT + 1))
-async def test_a_store_of_every_format_can_be_read_and_rebuilt(number, tmp_path):
-    store = open_store(shutil.copy(Path(__file__).with_name(f"{number}.store"), tmp_path))
+@pytest.fixture
+def runs(number, tmp_path):
+    return Runs(shutil.copy(HERE / f"{number}.store", tmp_path))
+
+
+@every_format
+async def test_a_store_opens_whole_and_can_be_rebuilt(runs):
     for _ in range(2):
-        waiting, done = await store.runs(Query())
-        assert (done.outcome.output, done.turns, waiting.outcome.name) == ("55", 2, "waiting")
-        assert [(request.tool, request.arguments) for request in await store.inbox()] == [
-            ("send", {"to": "ann"})
-        ]
-        assert await store.rebuild(lambda events: summarise(fold(events))) == 2
+        waiting, done = await runs.list()
+        assert (done.outcome.output, done.turns, done.usage.input_tokens) == ("55", 6, 7818)
+        assert (done.labels, waiting.outcome.name) == ({"team": "sums"}, "waiting")
+        assert [(each.tool, each.arguments) for each in await runs.inbox()] == [("send", {"to": "office"})]
+        assert await runs.store.memory("agent:agent").search("") == [("sum", "17 + 38 is 55")]
+        assert await runs.store.rebuild(lambda events: summarise(fold(events))) == 3
+
+
+@every_format
+async def test_a_run_that_was_left_waiting_goes_on(runs, monkeypatch):
+    def send(to: str) -> str:
+        """Send it."""
+        return f"Sent to the {to}."
+
+    with Wire(lambda seen: seen.results[0]) as wire:
+        for name, value in wire.env.items():
+            monkeypatch.setenv(name, value)
+        [request] = await runs.inbox()
+        agent = Agent(MODELS["anthropic"], tools=[send], permissions={"ask": ["send"]})
+        outcome = await agent.resume(await runs.approve(request.id), store=runs.store)
+    assert outcome.output == "Sent to the office."
+
+
+@every_format
+async def test_an_export_reads_as_its_store_does_and_replays(runs, number):
+    exported, stored = read(HERE / f"{number}.jsonl"), await runs.store.journals("finished")
+    assert [summarise(fold(each)) for each in exported.values()] == [
+        summarise(fold(each)) for each in stored.values()
+    ]
+    report = await replay(HERE / f"{number}.jsonl")
+    assert (report.difference, report.turns) == (None, 8)

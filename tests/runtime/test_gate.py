@@ -23,7 +23,8 @@ from treadle import (
     tool,
 )
 from treadle import events as e
-from treadle.core.rules import matches
+from treadle.core.messages import ToolSpec
+from treadle.core.rules import Permissions, judge, matches
 
 ASK = {"ask": ["pay"]}
 
@@ -211,3 +212,19 @@ async def test_a_decision_of_the_wrong_type_is_refused_and_the_request_stays_ope
     with pytest.raises(ConfigError, match="Decision"):
         await agent.resume(request.run, ask=yes)
     assert (await agent.resume(await Runs().answer(request.id, "42"))).output == "42"
+
+
+RULE_PIECES = ["pay", "(", ")", "*", "=", ",", " ", "to", "amount", "a", "1", ":", "\n", "\0", "é", "/"]
+VALUES = st.recursive(st.text("a1*", max_size=3) | st.integers(0, 2) | st.none(), st.lists, max_leaves=3)
+
+
+@given(st.lists(st.sampled_from(RULE_PIECES), max_size=7).map("".join), st.booleans(), VALUES)
+def test_any_rule_is_refused_or_judges_and_what_it_allows_it_would_deny(text, wrapped, value):
+    rule = f"pay({text})" if wrapped else text
+    spec = ToolSpec("pay", "", {"properties": {"to": {}, "amount": {"default": 1}}})
+    try:
+        both, allow = Permissions(allow=[rule], deny=[rule]), Permissions(allow=[rule])
+    except ConfigError:
+        return
+    if judge(allow, spec, {"to": value}, None) is not None:
+        assert judge(both, spec, {"to": value}, None)[0] == "deny"

@@ -37,8 +37,7 @@ MIGRATIONS: list[tuple[str, ...]] = [
         """CREATE TABLE notes (
             scope {text} NOT NULL, key {text} NOT NULL, saved {real} NOT NULL, note {text} NOT NULL,
             PRIMARY KEY (scope, key))""",
-    ),
-    (  # The service.
+        # The service.
         """CREATE TABLE workers (
             id {text} NOT NULL, agent {text} NOT NULL, token {text} NOT NULL, since {real} NOT NULL,
             PRIMARY KEY (id, agent))""",
