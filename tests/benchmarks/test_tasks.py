@@ -116,6 +116,13 @@ def test_the_report_pairs_tasks_and_counts_only_wrong_answers_as_false_successes
     assert "| bare | 1 to 2 | 1 | 0 | 1.00 | +100 " in text
 
 
+def test_the_published_tables_follow_from_the_saved_results():
+    rows = map(json.loads, (FOLDER / "results.jsonl").read_text().splitlines())
+    tasks = [task for task in TASKS if task.half == "report"]
+    page = (FOLDER.parents[1] / "docs" / "evaluation.md").read_text("utf-8")
+    assert scoring.report(rows, tasks, ["bare", "strands", "treadle"]) in page
+
+
 def test_the_command_scores_a_run_and_does_not_repeat_it(tmp_path):
     script = [call("cancel_order", order_id="A310")] * 2 + [say("Done."), call("give_up", reason="No.")]
     with Wire(script) as wire:
