@@ -69,9 +69,8 @@ async def turns(reader):
             with timed(times):
                 assert (await reader.run(f"pages={count} size=1")).turns == count + 1
         costs[count] = sum(cpu for _, cpu in times) / repeats / count
-        print(
-            f"CPU a turn, {count:,} turns: {costs[count] * 1000:.2f} ms ({costs[count] / costs[200]:.2f} times)"
-        )
+        ratio = costs[count] / costs[200]
+        print(f"CPU a turn, {count:,} turns: {costs[count] * 1000:.2f} ms ({ratio:.2f} times)")
 
 
 async def resuming(reader):
@@ -114,9 +113,7 @@ async def children(reader):
     print(f"100 children: {walls[100]:.2f} s; one: {walls[1]:.2f} s ({walls[100] / walls[1]:.2f} times)")
     for size in (1, 1000):
         outcome = await lead.run(f"children=10 size={size}")
-        print(
-            f"The parent's last request, when 10 children read {size:,} KB each: {int(outcome.output):,} bytes"
-        )
+        print(f"The parent's last request, when 10 children read {size:,} KB each: {outcome.output} bytes")
 
 
 async def main():

@@ -86,7 +86,7 @@ class Store(Protocol):
         """
 
     async def release(self, lease: Lease) -> None:
-        """Give up a lease whatever the mail. Never raises; the lease is void even if nothing can be written."""
+        """Give up a lease whatever the mail. Never raises: it is void even if nothing can be written."""
 
     async def post(self, mail: Mapping[str, Event]) -> None:
         """Durably leave one event for each of these runs, all or none.
