@@ -117,7 +117,7 @@ def _config(data: Any, locate: Locate, folder: Path | None) -> list[Server]:
 def _sections(data: Mapping[str, Any], locate: Locate) -> list[Keys]:
     """Where servers are listed. Of two with one name, the later wins."""
     here = ("projects", Path.cwd().as_posix(), "mcpServers")  # where `claude mcp add` writes
-    usual = [keys for keys in _SECTIONS if _dig(data, keys) is not None][:1]
+    usual: list[Keys] = [keys for keys in _SECTIONS if _dig(data, keys) is not None][:1]
     if found := usual + [here] * (_dig(data, here) is not None):
         return found
     if not data or any(map(_is_server, data.values())):
