@@ -17,7 +17,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 Keys = tuple[str, ...]
 Locate = Callable[[Keys], str]
 
-_SECTIONS = (("mcpServers",), ("servers",), ("mcp", "servers"), ("mcp.servers",))
+_SECTIONS: tuple[Keys, ...] = (("mcpServers",), ("servers",), ("mcp", "servers"), ("mcp.servers",))
 _URL_KEYS = ("url", "serverUrl", "httpUrl")
 _TRANSPORTS: dict[str, Transport] = {"stdio": "stdio", "http": "http", "streamablehttp": "http", "sse": "sse"}
 _OAUTH_KEYS = (
@@ -117,7 +117,7 @@ def _config(data: Any, locate: Locate, folder: Path | None) -> list[Server]:
 def _sections(data: Mapping[str, Any], locate: Locate) -> list[Keys]:
     """Where servers are listed. Of two with one name, the later wins."""
     here = ("projects", Path.cwd().as_posix(), "mcpServers")  # where `claude mcp add` writes
-    usual: list[Keys] = [keys for keys in _SECTIONS if _dig(data, keys) is not None][:1]
+    usual = [keys for keys in _SECTIONS if _dig(data, keys) is not None][:1]
     if found := usual + [here] * (_dig(data, here) is not None):
         return found
     if not data or any(map(_is_server, data.values())):
