@@ -100,7 +100,7 @@ asyncio.run(agent.send(agent.run_sync("leak {{}}").run, "refuse {KEY}"))
     assert done.stderr == ""
     [leak], [first, second] = otlp.named("execute_tool leak"), otlp.named("invoke_agent agent")
     assert leak.failed
-    assert leak.attributes["gen_ai.tool.call.result"].endswith("the key is [secret]")
+    assert leak.attributes["gen_ai.tool.call.result"].splitlines()[0].endswith("the key is [secret]")
     assert KEY.encode() not in otlp.raw
     chat = otlp.named("chat test")[0].attributes
     assert json.loads(chat["gen_ai.input.messages"])[0]["parts"] == [{"type": "text", "content": "leak {}"}]
