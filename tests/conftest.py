@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support.wire import Wire
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -33,3 +34,27 @@ def own_environment(request, tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("XDG_DATA_HOME", str(home))
     monkeypatch.setenv("TREADLE_STORE", str(home / "journal.db"))
+
+
+@pytest.fixture
+def wire(own_environment, monkeypatch):
+    with Wire() as wire:
+        for name, value in wire.env.items():
+            monkeypatch.setenv(name, value)
+        yield wire
+    assert not wire.rejected
+
+
+@pytest.fixture
+def paid():
+    return []
+
+
+@pytest.fixture
+def pay(paid):
+    def pay(to: str, amount: int = 1) -> str:
+        """Pay someone."""
+        paid.append(to)
+        return f"Paid {to}."
+
+    return pay

@@ -2,7 +2,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.wire import Wire
 
 TOOLS = '''
 import os, subprocess, time
@@ -57,12 +56,9 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def wire(own_environment, monkeypatch):
-    with Wire() as wire:
-        for name, value in wire.env.items():
-            monkeypatch.setenv(name, value)
-        yield wire
-    assert not wire.rejected
+def wire(wire):
+    """Every command here has a model."""
+    return wire
 
 
 @pytest.fixture

@@ -1,5 +1,4 @@
 import pytest
-from support.wire import Wire
 
 from treadle import Agent, export
 from treadle.testing import ScriptedModel
@@ -11,30 +10,6 @@ def folder(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
     return folder
-
-
-@pytest.fixture
-def wire(own_environment, monkeypatch):
-    with Wire() as wire:
-        for name, value in wire.env.items():
-            monkeypatch.setenv(name, value)
-        yield wire
-    assert not wire.rejected
-
-
-@pytest.fixture
-def paid():
-    return []
-
-
-@pytest.fixture
-def pay(paid):
-    def pay(to: str, amount: int = 1) -> str:
-        """Pay someone."""
-        paid.append(to)
-        return f"Paid {to}."
-
-    return pay
 
 
 @pytest.fixture

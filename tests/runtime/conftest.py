@@ -19,18 +19,3 @@ def model(monkeypatch):
 
         yield start
         assert [wire.rejected for wire in wires] == [[] for _ in wires]
-
-
-@pytest.fixture
-def paid():
-    return []
-
-
-@pytest.fixture
-def pay(paid):
-    def pay(to: str, amount: int = 1) -> str:
-        """Pay someone."""
-        paid.append(to)
-        return f"Paid {to}."
-
-    return pay
