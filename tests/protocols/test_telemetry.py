@@ -8,7 +8,7 @@ import pytest
 from support.otlp import Receiver
 from support.wire import KEY
 
-PAY = 'pay {"to": "ada"}'
+PAY = 'pay {"to": "Ms Lovelace"}'  # no id, which is hexadecimal, can spell this
 TWO_RUNS = """
 import sys
 from treadle import Agent
@@ -61,7 +61,7 @@ def test_one_trace_spans_a_sub_agent_a_wait_and_a_second_process_and_replay_adds
         "blue",
         "blue",
     )
-    assert b"ada" not in otlp.raw
+    assert b"Ms Lovelace" not in otlp.raw
     assert b"Be brief" not in otlp.raw
 
     for form in ((), ("--html",)):  # the note that carries the trace is no part of a transcript
