@@ -7,7 +7,7 @@ import pytest
 from support.command import Terminal, treadle, until
 from support.wire import KEY, call, say
 
-from treadle.cli.asking import decision_in
+from treadle.cli.terminal.asking import decision_in
 from treadle.stores import data_dir
 
 CTRL_C, CTRL_D = "\x03", "\x04"

@@ -10,7 +10,7 @@ import pytest
 from support.service import SECRET, TOKEN, TREADLE, Process, receiver, standard, wait_for
 
 from treadle import Runs
-from treadle.harness.ownership import served
+from treadle.harness.work.ownership import served
 from treadle.stores import open_store
 
 TOOLS = '''

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from service.kit import listed, reaches, start, until, working
 
 from treadle import Agent, Runs
-from treadle.harness.cron import next_slot
+from treadle.harness.triggers.cron import next_slot
 from treadle.runtime.duties import Cron
 
 

@@ -10,7 +10,8 @@ from service.kit import front, prompt_of
 from support.service import SECRET, github, signature, slack, standard
 
 from treadle import Agent, Runs
-from treadle.harness import payloads, signatures
+from treadle.harness import signatures
+from treadle.harness.triggers import payloads
 
 BODY = b'{"action": "opened", "issue": {"title": "It broke", "labels": [{"name": "bug"}]}}'
 SIGNERS = {"standard": standard, "github": github, "slack": slack}

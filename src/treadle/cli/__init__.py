@@ -9,10 +9,10 @@ from typing import Any, cast
 
 import click
 
-from treadle.cli import output
+from treadle.cli.terminal import output
 from treadle.core.errors import ConfigError, NotFound, TreadleError
 
-# Each command's "module:function" in this package, and its line in `treadle --help`.
+# Each command's "module:function" in `commands`, and its line in `treadle --help`.
 COMMANDS = {
     "run": ("run:run", "Give an agent a task, and print its answer."),
     "chat": ("chat:chat", "Talk with an agent."),
@@ -51,7 +51,7 @@ class Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         module, _, function = COMMANDS[cmd_name][0].partition(":")
-        return cast(click.Command, getattr(import_module(f"{__name__}.{module}"), function))
+        return cast(click.Command, getattr(import_module(f"{__name__}.commands.{module}"), function))
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
-from treadle.cli import keyboard, output
-from treadle.cli.progress import Quiet
+from treadle.cli.terminal import keyboard, output
+from treadle.cli.terminal.progress import Quiet
 from treadle.core.events import Stopped
 from treadle.core.outcomes import Decision, Request
 from treadle.core.summary import Summary
@@ -30,7 +30,7 @@ async def drive(work: Work, store: Location, display: Quiet, run: str | None = N
     async def ask(request: Request) -> Decision | None:
         if not keyboard.attended():
             return None
-        from treadle.cli import asking
+        from treadle.cli.terminal import asking
 
         with display.paused():
             return await asking.ask(request)

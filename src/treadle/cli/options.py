@@ -136,7 +136,7 @@ def merged(setup: Setup, given: Origin, default_model: str | None = None) -> Ori
 
 def load(origin: Origin, *, lenient: bool = False) -> "Agent[Any]":
     """Loading runs the user's tool files, and what they print must not reach standard output."""
-    from treadle.cli import output
+    from treadle.cli.terminal import output
     from treadle.runtime import agent_file
 
     output.reserve()

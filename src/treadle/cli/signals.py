@@ -11,7 +11,8 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, ParamSpec
 
-from treadle.cli import INTERRUPTED, output
+from treadle.cli import INTERRUPTED
+from treadle.cli.terminal import output
 
 P = ParamSpec("P")
 

@@ -10,9 +10,11 @@ from typing import Any
 from treadle.core.calls import derive_id
 from treadle.core.events import Event, Started, Stopped
 from treadle.core.outcomes import Cancelled, Done, Outcome, Refused, Waiting
-from treadle.harness import delivery, logs, messages, triggers
-from treadle.harness.schedule import Wish
+from treadle.harness import logs
+from treadle.harness.delivery import sending, wording
 from treadle.harness.station import Station
+from treadle.harness.triggers import events
+from treadle.harness.triggers.schedule import Wish
 from treadle.runtime import next_run
 from treadle.runtime.agent import Agent
 from treadle.stores import codec, endings, outbox, timers
@@ -29,7 +31,7 @@ async def settle(station: Station, ending: Ending) -> None:
     start, *before, stop = (await station.host.store.events(ending.run))[: ending.seq]
     assert isinstance(start, Started) and isinstance(stop, Stopped)
     outcome, key = stop.outcome, f"{ending.run} {ending.seq}"
-    facts = messages.linked(messages.about(outcome, start.labels), station.url)
+    facts = wording.linked(wording.about(outcome, start.labels), station.url)
     news = _is_news(outcome, before)
     if news:
         await _announce(station, start, facts, key)
@@ -39,7 +41,7 @@ async def settle(station: Station, ending: Ending) -> None:
         if not endings.settle(connection, ending):
             return False
         if news and not _flooding(connection, agent, outcome):
-            delivery.post(connection, agent, key, facts)
+            sending.post(connection, agent, key, facts)
         if timer is not None:
             timers.add(connection, timer)
         return True
@@ -74,10 +76,10 @@ def _flooding(connection: Connection, agent: Agent[Any], outcome: Outcome[Any]) 
 
 async def _announce(station: Station, start: Started, facts: dict[str, Any], key: str) -> None:
     labels = _passed_on(start, "hops")
-    if int(labels["hops"]) > triggers.MOST_HOPS + 1:  # this is the refusal that ended a loop
+    if int(labels["hops"]) > events.MOST_HOPS + 1:  # this is the refusal that ended a loop
         return
     for word in ["waiting"] if facts["outcome"] == "waiting" else [facts["outcome"], "finished"]:
-        await triggers.fire(
+        await events.fire(
             station, station.roster.agents.values(), f"{start.agent}.{word}", facts, key, labels
         )
 

@@ -17,16 +17,20 @@ from treadle.core.events import Event, Started
 from treadle.core.outcomes import Decision, Request
 from treadle.core.ports.store import Query
 from treadle.core.summary import Summary
-from treadle.harness import admission, delivery, engine, logs, overview, payloads, triggers, withholding
+from treadle.harness import admission, logs, overview, withholding
 from treadle.harness.access import OWNER, Caller, Scope, Tokens
 from treadle.harness.admission import Message
+from treadle.harness.delivery import sending
 from treadle.harness.errors import Forbidden, Unavailable
 from treadle.harness.following import Followers, Updates
 from treadle.harness.overview import AgentStatus
 from treadle.harness.roster import Broken, Roster, Source
 from treadle.harness.station import Station
-from treadle.harness.triggers import Fired, Received
-from treadle.harness.worker import Worker
+from treadle.harness.triggers import events, payloads, webhooks
+from treadle.harness.triggers.events import Fired
+from treadle.harness.triggers.webhooks import Received
+from treadle.harness.work import engine
+from treadle.harness.work.worker import Worker
 from treadle.runtime import launch
 from treadle.runtime.prompts import Prompt
 from treadle.runtime.runs import Runs
@@ -167,7 +171,7 @@ class Harness:
         self._check_open()
         agents = [agent for agent in self.roster.agents.values() if caller.may("start", agent.name)]
         data, labels = payloads.shallow(data), {"by": caller.name}
-        fired = await triggers.fire(self._station, agents, name, data, _key(caller, key), labels)
+        fired = await events.fire(self._station, agents, name, data, _key(caller, key), labels)
         if fired.rejections and not fired.runs:
             raise fired.rejections[0]
         return fired
@@ -175,7 +179,7 @@ class Harness:
     async def receive(self, webhook: str, headers: Mapping[str, str], body: bytes) -> Received:
         """A webhook's signature stands in for a token."""
         self._check_open()
-        return await triggers.receive(self._station, webhook, headers, body)
+        return await webhooks.receive(self._station, webhook, headers, body)
 
     def _check_open(self) -> None:
         if self.host.leaving:
@@ -207,9 +211,9 @@ class Harness:
     async def retry(self, delivery_id: str, *, caller: Caller = OWNER) -> Delivery:
         """Try a delivery that failed for good again, under the same id."""
         caller.require("manage")
-        found = await delivery.find(self._station, delivery_id)
+        found = await sending.find(self._station, delivery_id)
         caller.require("manage", found.agent)
-        return await delivery.retry(self._station, found)
+        return await sending.retry(self._station, found)
 
     # Looking
 

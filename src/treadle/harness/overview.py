@@ -6,9 +6,10 @@ from typing import Any
 from msgspec import Struct
 from prometheus_client import generate_latest
 
-from treadle.harness import schedule, targets
-from treadle.harness.schedule import Upcoming
+from treadle.harness.delivery import targets
 from treadle.harness.station import Station
+from treadle.harness.triggers import schedule
+from treadle.harness.triggers.schedule import Upcoming
 from treadle.runtime.agent import Agent
 from treadle.runtime.duties import Cron, Hook, Rate, Trigger
 from treadle.stores import arrivals, glances, outbox

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from treadle.core.errors import ConfigError, NotFound, TreadleError
 from treadle.core.text import suggest
-from treadle.harness import targets
+from treadle.harness.delivery import targets
 from treadle.runtime.agent import Agent
 from treadle.runtime.duties import Hook
 from treadle.runtime.equipment import router_for

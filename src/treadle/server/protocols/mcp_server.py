@@ -22,7 +22,8 @@ from treadle.core.outcomes import Decision, Done, Outcome, Request, Waiting
 from treadle.core.summary import Summary, report
 from treadle.core.text import suggest
 from treadle.core.words import pretty
-from treadle.harness import messages, withholding
+from treadle.harness import withholding
+from treadle.harness.delivery import wording
 from treadle.runtime.agent import Agent
 from treadle.runtime.host import Update
 from treadle.server.protocols import forms
@@ -194,7 +195,7 @@ def _result(outcome: Outcome[Any]) -> types.CallToolResult:
         lines.append("Tell the user. Only they may decide, in Treadle's console or with these commands:")
         for request in outcome.requests:
             subject = request.text if request.kind == "question" else request.tool or "the answer"
-            lines.append(f"- {request.kind} ({subject}): {messages.command_for(request.kind, request.id)}")
+            lines.append(f"- {request.kind} ({subject}): {wording.command_for(request.kind, request.id)}")
         lines.append(f'Afterwards, call this tool with {{"run": "{outcome.run}"}} to get the answer.')
     return types.CallToolResult(
         content=[types.TextContent(text="\n".join(lines))],

@@ -1,0 +1,221 @@
+"""`treadle chat`: one run, continued message by message."""
+
+import asyncio
+import os
+import re
+import signal
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from treadle.cli import INTERRUPTED, mcp_prompts, options
+from treadle.cli.commands.show import transcript
+from treadle.cli.driving import Work, drive
+from treadle.cli.reading import journals_of, recorded
+from treadle.cli.signals import cancelling, in_loop
+from treadle.cli.terminal import keyboard, output, words
+from treadle.cli.terminal.ink import Line, Span, dim, table
+from treadle.cli.terminal.outcome import conclude, ending, exit_code
+from treadle.cli.terminal.progress import Quiet, display
+from treadle.core.errors import ConfigError, NotFound, RunBusy, ToolSourceError
+from treadle.core.events import Event, Said
+from treadle.core.messages import Content
+from treadle.core.outcomes import Cancelled, Done, Waiting
+from treadle.core.ports.store import Query
+from treadle.core.setup import Origin
+from treadle.core.summary import Summary
+from treadle.core.text import shorten, suggest
+from treadle.runtime.equipment import router_for
+from treadle.runtime.holding import held
+from treadle.runtime.prompts import content_of
+from treadle.stores import open_store
+
+if TYPE_CHECKING:
+    from treadle.runtime.agent import Agent
+    from treadle.tools.mcp.box import Box
+
+COMMANDS = {
+    "/attach FILE": "Send a file with the next message.",
+    "/resume": "Go on with a turn that was stopped, or that waits for you.",
+    "/show": "Show the whole transcript.",
+    "/new": "Start a new run.",
+    "/help": "List these commands.",
+    "/exit": "Leave. The run can be reopened.",
+}
+KEYS = "Alt-Enter, or \\ then Enter, starts a new line. Ctrl-C stops a turn. Ctrl-D leaves."
+
+
+@click.command()
+@click.argument("run", required=False)
+@click.option("-c", "--continue", "latest", is_flag=True, help="Reopen the latest run.")
+@options.agent_options
+@options.driving_options
+@in_loop
+async def chat(
+    run: str | None, latest: bool, given: Origin, store: str | None, as_json: bool, quiet: bool
+) -> int:
+    """Talk with an agent, in a new run or in RUN. From a pipe, each line is a message."""
+    if latest and run is None:
+        run = await _latest(given, store)
+    found = None if run is None else await recorded(run, store, given)
+    agent = found.agent if found else options.load(given)
+    options.enter(found.start.workspace if found else agent.workspace)
+    models = () if agent.parts.flow or (found and not agent.parts.models) else router_for([agent]).names
+    drawn = keyboard.attended() and output.can_draw(output.stdout()) and not as_json
+    async with held(agent) as boxes:
+        talk = Talk(agent, boxes, store, _display(drawn, quiet), drawn, as_json, quiet)
+        if keyboard.attended():
+            output.tell_lines(
+                [[Span(agent.name, "bold"), dim(f" · {words.dotted(*models, '/help for commands')}")], []]
+            )
+        if found is not None:
+            talk.shown.recall(found.journals)
+            await talk.reopen(found.start.run, found.journals[found.start.run])
+        return await talk.converse()
+
+
+@dataclass
+class Talk:
+    agent: "Agent[Any]"
+    boxes: Sequence["Box"]
+    store: str | None
+    shown: Quiet
+    drawn: bool  # replies are on the screen already, as Markdown
+    as_json: bool
+    quiet: bool
+    last: Summary | None = None
+    attached: list[Content] = field(default_factory=list)
+
+    async def reopen(self, run: str, journal: Sequence[Event]) -> None:
+        self.last = await open_store(self.store).summary(run)
+        if keyboard.attended():
+            said = [position for position, event in enumerate(journal) if isinstance(event, Said)]
+            output.tell_lines(
+                [*list(transcript(journal, part=slice(min(said[-3:], default=0), None)))[1:], []]
+            )
+            if self.last.outcome is None or isinstance(self.last.outcome, Waiting):
+                await self.resume()
+
+    async def converse(self) -> int:
+        """A person leaves when they like. A script ends at the first turn that needs one, or that fails."""
+        attended = keyboard.attended()
+        async for text in self._messages() if attended else keyboard.lines():
+            if text.strip() in ("/exit", "/quit"):
+                break
+            before = self.last
+            try:
+                await self.hear(text)
+            except (ConfigError, ToolSourceError, RunBusy) as error:
+                if not attended:
+                    raise
+                output.error(str(error))
+            if attended and text.strip():
+                output.tell_lines([[]])
+            moved = self.last if self.last is not before else None
+            if moved and not attended and not isinstance(moved.outcome, Done | Cancelled):
+                return exit_code(moved)
+        self._farewell()
+        return INTERRUPTED if not attended and self.last and isinstance(self.last.outcome, Cancelled) else 0
+
+    async def hear(self, text: str) -> None:
+        command = re.fullmatch(r"(/[a-z]+)(?: +(.*))?", text.strip())
+        if command is not None:
+            await self.obey(command[1], command[2] or "")
+        elif mcp_prompts.names_a_prompt(text.strip()):
+            await self.say(await mcp_prompts.filled(self.boxes, text.strip()))
+        elif text.strip():
+            await self.say(content_of(text[1:] if text.startswith("//") else text))
+
+    async def obey(self, command: str, argument: str) -> None:
+        match command:
+            case "/help":
+                output.tell_lines(self._help())
+            case "/attach" if argument:
+                self.attached += content_of(Path(os.path.expanduser(argument.strip("'\""))))
+                output.tell(f"{argument} will go with your next message.", "dim")
+            case "/new":
+                self._farewell()
+                self.last, self.attached = None, []
+            case "/resume" if self.last is not None and not isinstance(self.last.outcome, Done):
+                await self.resume()
+            case "/show" if self.last is not None:
+                output.tell_lines(transcript((await journals_of(self.last.run, self.store))[self.last.run]))
+            case "/attach":
+                raise ConfigError("Name the file: /attach FILE")
+            case "/resume" | "/show":
+                output.tell(f"There is nothing to {command[1:]}.", "dim")
+            case _:
+                hint = suggest(command, self._names()) or " /help lists them."
+                raise ConfigError(f"There is no command {command}.{hint} To send it as text, begin with //.")
+
+    async def say(self, content: Sequence[Content]) -> None:
+        pieces, self.attached = [*content, *self.attached], []
+        if (last := self.last) is None:
+            await self._turn(lambda how: self.agent.run(pieces, **how))
+        else:
+            await self._turn(lambda how: self.agent.send(last.run, pieces, **how))
+
+    async def resume(self) -> None:
+        last = self.last
+        assert last is not None
+        await self._turn(lambda how: self.agent.resume(last.run, **how))
+
+    async def _turn(self, work: Work) -> None:
+        """Ctrl-C cancels the turn alone. SIGTERM cancels this task, and the turn with it."""
+        turn = asyncio.create_task(drive(work, self.store, self.shown, self.last.run if self.last else None))
+        with cancelling(turn, signal.SIGINT):
+            await asyncio.gather(turn, return_exceptions=True)
+        if not turn.cancelled():
+            self.last = turn.result()
+            self._report(self.last)
+
+    def _report(self, summary: Summary) -> None:
+        if summary.outcome is None:
+            output.tell(f"Run {summary.run} is live in another process, which will hear this.", "yellow")
+        elif not self.drawn:
+            conclude(summary, self.as_json, self.quiet)
+        elif isinstance(summary.outcome, Cancelled):
+            output.tell_lines([[], [Span("Stopped.", "yellow"), dim(" Say what to do instead, or /resume.")]])
+        elif not isinstance(summary.outcome, Done):
+            output.tell_lines([[], *ending(summary)])
+
+    def _messages(self) -> AsyncIterator[str]:
+        from treadle.cli.terminal.editor import typed
+
+        return typed(self._names(), self.agent.secrets, remember=self.store != ":memory:")
+
+    def _names(self) -> list[str]:
+        prompts = [f"/{prompt.name}" for box in self.boxes for prompt in box.prompts]
+        return [*(usage.split()[0] for usage in COMMANDS), *prompts]
+
+    def _help(self) -> list[Line]:
+        prompts = {
+            mcp_prompts.usage(each): shorten(each.description, 70)
+            for box in self.boxes
+            for each in box.prompts
+        }
+        rows = [[Span(usage, "bold"), Span(does)] for usage, does in (COMMANDS | prompts).items()]
+        return [*table(["", ""], rows), [], [dim(KEYS)]]
+
+    def _farewell(self) -> None:
+        if self.last is not None and not self.quiet:
+            again = options.command_line("chat", self.last.run)
+            output.tell_lines([[dim(f"{words.totals(self.last)} · reopen with: "), again]])
+
+
+def _display(drawn: bool, quiet: bool) -> Quiet:
+    if not drawn:
+        return display(quiet)
+    from treadle.cli.terminal.markdown import Conversation
+
+    return Conversation()
+
+
+async def _latest(given: Origin, store: str | None) -> str:
+    name = options.load(given).name if given.file else None
+    if not (found := await open_store(store).runs(Query(name, limit=1))):
+        raise NotFound("There is no run to continue. Start one: treadle chat")
+    return found[0].run

@@ -1,0 +1,203 @@
+"""`treadle check`: set an agent up as a run would, ask no model, and say what it has."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from treadle.cli import mcp_prompts, options
+from treadle.cli.signals import in_loop
+from treadle.cli.terminal import output, words
+from treadle.cli.terminal.ink import Line, Span, dim, table
+from treadle.core import budget, size
+from treadle.core.errors import ConfigError
+from treadle.core.events import Noted
+from treadle.core.messages import ToolSpec
+from treadle.core.setup import Origin
+from treadle.core.text import shorten
+from treadle.models import Router, connect, spelling
+from treadle.runtime import launch, tree
+from treadle.runtime.driver import Driver
+from treadle.runtime.equipment import Equipment, default_model, router_for, site_of
+from treadle.runtime.host import Update
+from treadle.runtime.journal import Journal
+from treadle.tools.mcp import MCP, Offer
+from treadle.tools.skills import Skills
+
+if TYPE_CHECKING:
+    from treadle.runtime.agent import Agent
+
+
+class Findings(msgspec.Struct, frozen=True):
+    agent: str
+    models: Sequence[str]
+    window: int | None
+    limits: dict[str, float]
+    instruction_tokens: int
+    tools: Sequence[ToolSpec]
+    skills: Sequence[str]
+    servers: Sequence[Offer]
+    warnings: Sequence[str]
+    team: Sequence["Findings"]
+
+
+@click.command()
+@click.argument("path", metavar="[AGENT.md]", required=False)
+@options.agent_options
+@options.store_option
+@options.json_option
+@in_loop
+async def check(path: str | None, given: Origin, store: str | None, as_json: bool) -> None:
+    """Check an agent file, and list its tools and what they cost in tokens. Its MCP servers are started."""
+    if path is not None:
+        given = Origin(options.absolute(path), given.options)
+    if given == Origin():
+        raise click.UsageError("Name an agent file. `treadle init` writes one.")
+    agent = options.load(given)
+    options.enter(agent.workspace)
+    findings = await _examine(agent, None)
+    if as_json:
+        output.write_json(_report(findings))
+    else:
+        output.write_lines(_describe(findings))
+    warnings = dict.fromkeys(warning for each in _everyone(findings) for warning in each.warnings)
+    for warning in warnings:
+        output.tell(f"warning: {warning}", "yellow")
+    if not as_json:
+        output.tell_lines(
+            [[Span("ok", "green"), f", with {words.count(len(warnings), 'warning')}" * bool(warnings)]]
+        )
+
+
+async def _examine(agent: "Agent[Any]", parent: Driver | None) -> Findings:
+    warnings: list[str] = []
+
+    def watch(update: Update) -> None:
+        if isinstance(update.event, Noted):
+            warnings.append(update.event.text)
+
+    host = launch.host_for({"store": ":memory:", "watch": watch})
+    driver = Driver(Journal.new(host, launch.started(agent, {})), agent, parent)
+    agents = tree.agents(driver)
+    named = next((each.parts.models for each in agents if each.parts.models), [default_model()])
+    models = [] if agent.parts.flow else list(map(str, named))
+    router = _router(agents, models, warnings) if models else None
+    async with AsyncExitStack() as stack:
+        offers: list[Offer] = []
+        for each in agent.parts.toolsets:
+            host.scrub.add(getattr(each, "secrets", ()))
+            if isinstance(each, MCP):
+                offers += await (await stack.enter_async_context(each.hold(agent.workspace))).describe()
+        boxes = [await stack.enter_async_context(each.open(site_of(driver))) for each in agent.parts.toolsets]
+        setup = Equipment(driver, router, boxes).setup()
+    await driver.journal.commit(release=True)
+    limits = {name: most for name in options.LIMITS if (most := getattr(agent.limits, name)) is not None}
+    tools = [spec for spec in setup.tools if not (spec.deferred and spec.source == "treadle") and models]
+    team = [await _examine(member, driver) for member in agent.parts.team]
+    instructions = round(size.of_text(setup.instructions))
+    skills = [name for each in agent.parts.toolsets if isinstance(each, Skills) for name in each.names]
+    return Findings(
+        agent.name,
+        models,
+        setup.window,
+        limits,
+        instructions,
+        tools,
+        skills,
+        host.scrub(offers),
+        warnings,
+        team,
+    )
+
+
+def _router(agents: Sequence["Agent[Any]"], models: Sequence[str], warnings: list[str]) -> Router | None:
+    """A file can be right on a machine that lacks its key, so that alone is only a warning."""
+    for model in models:
+        if model.partition(":")[0] != "local":
+            spelling.split(model)
+    try:
+        connect(models, base_url=next((each.base_url for each in agents if each.base_url), None))
+    except ConfigError as error:
+        warnings.append(f"A run cannot start here yet. {error}")
+        return None
+    return router_for(agents)
+
+
+def _everyone(findings: Findings) -> Iterator[Findings]:
+    yield findings
+    for member in findings.team:
+        yield from _everyone(member)
+
+
+def _tokens(*specs: ToolSpec) -> int:
+    return round(size.of_tools(specs))
+
+
+def _report(findings: Findings) -> dict[str, Any]:
+    def tool(spec: ToolSpec) -> dict[str, Any]:
+        return {"name": spec.name, "source": spec.source, "tokens": _tokens(spec), "deferred": spec.deferred}
+
+    def server(offer: Offer) -> dict[str, Any]:
+        names = [spec.name for spec in offer.tools]
+        return msgspec.structs.asdict(offer) | {"tools": names, "tokens": _tokens(*offer.tools)}
+
+    return msgspec.structs.asdict(findings) | {
+        "tools": list(map(tool, findings.tools)),
+        "servers": list(map(server, findings.servers)),
+        "team": list(map(_report, findings.team)),
+    }
+
+
+def _describe(findings: Findings) -> Iterator[Line]:
+    shown = [spec for spec in findings.tools if not spec.deferred]
+    later = len(findings.tools) - len(shown)
+    yield [Span(findings.agent, "bold")]
+    facts = {
+        "model": ", ".join(findings.models),
+        "window": words.count(findings.window, "token") if findings.window else "",
+        "limits": budget.describe(findings.limits),
+        "instructions": f"about {words.count(findings.instruction_tokens, 'token')}" * bool(findings.models),
+        "tools": words.dotted(
+            f"{len(shown):,} in each request, about {words.count(_tokens(*shown), 'token')}" * bool(shown),
+            f"{later:,} loaded on demand" * bool(later),
+        ),
+        "skills": ", ".join(findings.skills),
+        "agents": ", ".join(member.agent for member in findings.team),
+    }
+    yield from ([dim(f"  {name:<14}"), Span(fact)] for name, fact in facts.items() if fact)
+    yield from _tools([spec for spec in findings.tools if not spec.source.startswith("mcp:")])
+    for offer in findings.servers:
+        yield from _server(offer)
+    for member in findings.team:
+        yield []
+        yield from _describe(member)
+
+
+def _server(offer: Offer) -> Iterator[Line]:
+    cost = f"{words.count(len(offer.tools), 'tool')}, about {words.count(_tokens(*offer.tools), 'token')}"
+    yield []
+    yield [Span(f"  MCP server {offer.server}", "bold"), dim(f" · {cost} · protocol {offer.protocol}")]
+    yield from _tools(offer.tools)
+    prompts: list[Line] = [[mcp_prompts.usage(each), _about(each.description)] for each in offer.prompts]
+    yield from _section(["PROMPT", ""], prompts)
+    resources: list[Line] = [
+        [each.uri, _about(each.description or each.name)] for each in (*offer.resources, *offer.templates)
+    ]
+    yield from _section(["RESOURCE", ""], resources)
+
+
+def _tools(specs: Sequence[ToolSpec]) -> list[Line]:
+    rows: list[Line] = [
+        [Span(spec.name, "cyan"), f"{_tokens(spec):,}", _about(spec.description)] for spec in specs
+    ]
+    return _section(["TOOL", ">TOKENS", ""], rows)
+
+
+def _section(heads: Sequence[str], rows: Sequence[Line]) -> list[Line]:
+    return [[], *(["  ", *line] for line in table(heads, rows))] if rows else []
+
+
+def _about(description: str) -> Span:
+    return dim(shorten(description, 48))

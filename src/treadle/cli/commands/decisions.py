@@ -1,0 +1,95 @@
+"""`treadle approve`, `deny`, `answer` and `review`."""
+
+from typing import Literal
+
+import click
+
+from treadle.cli import options
+from treadle.cli.commands.steer import carry_on
+from treadle.cli.reading import recorded
+from treadle.cli.signals import in_loop
+from treadle.cli.terminal import keyboard, output
+from treadle.core.errors import ConfigError
+from treadle.core.outcomes import VERBS, Decision
+from treadle.core.setup import Origin
+from treadle.runtime.runs import Runs
+
+
+@click.command()
+@click.argument("request")
+@click.option("--always", is_flag=True, help="Allow this tool for the rest of the run.")
+@options.decision_options
+@in_loop
+async def approve(
+    request: str, always: bool, file: str | None, store: str | None, as_json: bool, quiet: bool
+) -> int:
+    """Let a call run, or an uncertain one run again, and go on with its run."""
+    decision = Decision("approve", by=keyboard.user(), always=always)
+    return await _decide(request, decision, file, store, as_json, quiet)
+
+
+@click.command()
+@click.argument("request")
+@click.option("--reason", default="", metavar="TEXT", help="Why not. The model is told.")
+@options.decision_options
+@in_loop
+async def deny(
+    request: str, reason: str, file: str | None, store: str | None, as_json: bool, quiet: bool
+) -> int:
+    """Refuse a call or a question, and go on with its run."""
+    return await _decide(request, Decision("deny", reason, keyboard.user()), file, store, as_json, quiet)
+
+
+@click.command()
+@click.argument("request")
+@click.argument("text")
+@options.decision_options
+@in_loop
+async def answer(
+    request: str, text: str, file: str | None, store: str | None, as_json: bool, quiet: bool
+) -> int:
+    """Answer an agent's question, and go on with its run. TEXT "-" reads standard input."""
+    if not (text := (await keyboard.text_of(text)).strip()):
+        raise ConfigError(f"The answer is empty. To give none: {options.command_line('deny', request)}")
+    return await _decide(request, Decision("answer", text, keyboard.user()), file, store, as_json, quiet)
+
+
+@click.command()
+@click.argument("request")
+@click.argument("verb", type=click.Choice(VERBS["review"], case_sensitive=False))
+@click.option("--note", default="", metavar="TEXT", help="Why. With retry, it is the model's feedback.")
+@click.option("--to", metavar="NAME", help="The reviewer to escalate to.")
+@options.decision_options
+@in_loop
+async def review(
+    request: str,
+    verb: Literal["approve", "reject", "retry", "escalate"],
+    note: str,
+    to: str | None,
+    file: str | None,
+    store: str | None,
+    as_json: bool,
+    quiet: bool,
+) -> int:
+    """Settle the review of an answer, and go on with its run."""
+    if to is not None and verb != "escalate":
+        raise click.UsageError("--to goes with escalate.")
+    if (found := await Runs(store).store.request(request)).kind != "review":
+        takes = " or ".join(f"`treadle {each}`" for each in VERBS[found.kind])
+        raise ConfigError(f"Request {found.id} is of kind '{found.kind}', not a review. Use {takes}.")
+    return await _decide(found.id, Decision(verb, note, keyboard.user(), to=to), file, store, as_json, quiet)
+
+
+async def _decide(
+    request: str, decision: Decision, file: str | None, store: str | None, as_json: bool, quiet: bool
+) -> int:
+    runs = Runs(store)
+    settled = await runs.store.request(request)
+    root = await runs.decide(settled.id, decision)
+    code = await carry_on(await recorded(root, store, Origin(file)), "The decision", store, as_json, quiet)
+    if settled.kind == "approval" and any(
+        (each.kind, each.call) == (settled.kind, settled.call) and each.id != settled.id
+        for each in (await runs.get(settled.run)).requests
+    ):
+        output.tell("This call is asked about again: its tool, or what it would change, is not as it was.")
+    return code

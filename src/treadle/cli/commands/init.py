@@ -1,0 +1,65 @@
+"""`treadle init`."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from treadle.cli import options
+from treadle.cli.terminal import output
+
+AGENT = """\
+---
+name: assistant
+# With no model named, Treadle uses TREADLE_MODEL, or else a small local model that needs no key.
+# model: anthropic:claude-sonnet-4-5
+tools: [./tools.py]
+limits: {turns: 20}
+---
+You are a helpful assistant. Use a tool when one fits the task, then answer briefly.
+"""
+
+TOOLS = '''\
+"""Each public function is a tool. The model reads its name, its annotations and its docstring."""
+
+from datetime import datetime
+
+
+def current_time() -> str:
+    """Get the current date and time."""
+    return datetime.now().astimezone().isoformat(timespec="seconds")
+
+
+def add_numbers(a: float, b: float) -> str:
+    """Add two numbers."""
+    return f"{a + b:.15g}"
+
+
+def reverse_string(text: str) -> str:
+    """Reverse a string."""
+    return text[::-1]
+'''
+
+
+@click.command()
+@click.argument("folder", default=".", type=click.Path(file_okay=False, path_type=Path))
+@options.store_option
+@options.json_option
+def init(folder: Path, store: str | None, as_json: bool) -> None:
+    """Write a small agent.md and tools.py to start from. A file that exists is left as it is."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files: dict[str, list[str]] = {"created": [], "kept": []}
+    for path, text in ((folder / "agent.md", AGENT), (folder / "tools.py", TOOLS)):
+        try:
+            with path.open("x", encoding="utf-8") as file:
+                file.write(text)
+        except FileExistsError:
+            files["kept"].append(str(path))
+            output.tell(f"Kept {path}, which already exists.", "yellow")
+        else:
+            files["created"].append(str(path))
+            output.tell(f"Created {path}")
+    if as_json:
+        output.write_json(files)
+    agent = shlex.quote(str(folder / "agent.md"))
+    output.tell_lines([[], ["Try: ", options.command_line("run", "-a", agent, '"What is 17 + 38?"')]])

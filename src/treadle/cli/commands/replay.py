@@ -1,0 +1,233 @@
+"""`treadle export`, `replay` and `fork`."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import asdict, replace
+
+from treadle.cli import options
+from treadle.cli.driving import drive
+from treadle.cli.signals import in_loop
+from treadle.cli.terminal import keyboard, output, words
+from treadle.cli.terminal.ink import Line, Span, Style, block, dim, table
+from treadle.cli.terminal.outcome import conclude
+from treadle.cli.terminal.progress import display
+from treadle.core.apply import begin
+from treadle.core.errors import ConfigError
+from treadle.core.setup import Origin
+from treadle.core.state import last_setup
+from treadle.replay import export as files
+from treadle.replay.export import Journals
+from treadle.replay.fork import branch
+from treadle.replay.player import Player
+from treadle.replay.redact import Redactor
+from treadle.replay.report import Report
+from treadle.runtime import agent_file
+from treadle.runtime.equipment import default_model
+
+_MODEL_OPTIONS = {"model", "base_url"}
+_SIDES: dict[str, Style] = {"-": "red", "+": "green"}
+
+redact_option = click.option(
+    "--redact", multiple=True, metavar="REGEX", help="Hide what this matches. May be repeated."
+)
+
+
+@click.command()
+@click.argument("run")
+@click.option("-o", "--output", "path", default="-", metavar="FILE", help="By default, standard output.")
+@redact_option
+@options.store_option
+@options.json_option
+@in_loop
+async def export(run: str, path: str, redact: tuple[str, ...], store: str | None, as_json: bool) -> None:
+    """Write a run and its sub-runs to one JSON Lines file, without secrets."""
+    journals = await files.load(run, store)
+    if path == "-":
+        output.write(files.dumps(journals, redact).decode())
+        return
+    files.write(journals, path, redact, store)
+    root, events = next(iter(journals)), sum(map(len, journals.values()))
+    if as_json:
+        output.write_json({"run": root, "file": path, "runs": len(journals), "events": events})
+    else:
+        output.tell(
+            f"Wrote {words.count(len(journals), 'run')} and {words.count(events, 'event')} to {path}."
+        )
+
+
+@click.command()
+@click.argument("source", metavar="RUN|FILE|FOLDER")
+@options.agent_options
+@click.option("--live-tools", is_flag=True, help="Run today's tools. Their effects really happen.")
+@click.option("--live-model", is_flag=True, help="Ask today's model, and compare its calls. No tool runs.")
+@redact_option
+@options.store_option
+@options.json_option
+@in_loop
+async def replay(
+    source: str,
+    given: Origin,
+    live_tools: bool,
+    live_model: bool,
+    redact: tuple[str, ...],
+    store: str | None,
+    as_json: bool,
+) -> int:
+    """Drive today's agent through a recorded run, and show the first difference.
+
+    It needs no network and no key, and no tool runs. Exits 0 if all matches, and 1 if not.
+    """
+    own = not (files.is_file(source) or os.path.isdir(source))
+    journals = None if os.path.isdir(source) else await files.load(source, store)
+    origin = _today(journals, given, default_model()) if journals and own else None
+    if journals and own and live_tools:
+        _enter_workspace(journals)
+    agent = options.load(origin or given, lenient=not live_tools)
+    named = origin or given.file or given.options.keys() - _MODEL_OPTIONS
+
+    async def play(journals: Journals) -> Report:
+        player = Player(journals, Redactor(redact), own, live_tools, live_model, stand_in=agent)
+        return await player.replay(agent if named else None)
+
+    if live_tools and named and not live_model:
+        output.tell("Today's tools will run, and their effects are real.", "yellow")
+    if journals is None:
+        found = ((path, _read(path)) for path in _recordings(source))
+        results = {path: each if isinstance(each, str) else await play(each) for path, each in found}
+        return _conclude_suite(results, Path(source), as_json)
+    report = await play(journals)
+    if as_json:
+        output.write_json(_as_json(report))
+    else:
+        output.write_lines(_lines(report))
+        output.tell("\n".join(report.notes), "dim")
+    return 0 if report.matches else 1
+
+
+def _today(journals: Journals, given: Origin, model: str | None = None) -> Origin | None:
+    """The agent for a run of the store. What another agent file states beats the options of that run."""
+    setup = last_setup(files.root(journals))
+    if (old := setup.origin) and given.file not in (None, old.file):
+        keys = agent_file.stated(given.file).keys() - {"limits"}  # those add to a file's, as `allow` does
+        kept = {key: value for key, value in old.options.items() if key not in keys}
+        setup = replace(setup, origin=replace(old, options=kept))
+    return options.merged(setup, given, model)
+
+
+def _recordings(folder: str) -> list[Path]:
+    if paths := sorted(path for path in Path(folder).rglob("*") if path.suffix.lower() == ".jsonl"):
+        return paths
+    raise ConfigError(f"{folder} holds no .jsonl file. Add one with `treadle export RUN -o FILE`.")
+
+
+def _read(path: Path) -> Journals | str:
+    """One damaged file does not hide how the others fare."""
+    try:
+        return files.read(path)
+    except ConfigError as error:
+        return str(error)
+
+
+def _conclude_suite(results: dict[Path, Report | str], folder: Path, as_json: bool) -> int:
+    reports = [each for each in results.values() if isinstance(each, Report)]
+    matching = sum(report.matches for report in reports)
+    if as_json:
+        output.write_json([{"file": str(path)} | _as_json(each) for path, each in results.items()])
+    else:
+        lines: list[Line] = []
+        for path, each in results.items():
+            if isinstance(each, str) or not each.matches:
+                lines += [
+                    [Span(str(path), "bold")],
+                    *(block(each) if isinstance(each, str) else _lines(each)),
+                    [],
+                ]
+        rows = [[str(path.relative_to(folder)), *_cells(each)] for path, each in results.items()]
+        lines += table(["FILE", "RESULT", ">TURNS", "FIRST DIFFERENCE"], rows)
+        output.write_lines([*lines, [], [f"{matching} of {words.count(len(results), 'recording')} match."]])
+        output.tell("\n".join({note: None for report in reports for note in report.notes}), "dim")
+    return 2 if len(reports) < len(results) else int(matching < len(reports))
+
+
+def _cells(result: Report | str) -> Line:
+    if isinstance(result, str):
+        return [Span("unreadable", "red"), "", ""]
+    if result.difference is None:
+        return [Span("matches", "green"), str(result.turns), ""]
+    return [Span("diverges", "red"), str(result.turns), result.difference.kind]
+
+
+def _lines(report: Report) -> list[Line]:
+    if (difference := report.difference) is None:
+        totals = words.dotted(words.count(report.turns, "turn"), words.count(report.runs, "run"))
+        return [[Span("matches", "green"), dim(f" · {totals} · run {report.run}")]]
+    diff = [[Span(line, _SIDES.get(line[0], ""))] for line in difference.diff.split("\n")]
+    return [[Span("diverges", "red"), f" at {difference.title}", dim(f" · run {difference.run}")], *diff]
+
+
+def _as_json(result: Report | str) -> dict[str, Any]:
+    if isinstance(result, str):
+        return {"matches": False, "error": result}
+    found = result.difference
+    return (
+        {"matches": result.matches}
+        | asdict(result)
+        | {"difference": found and asdict(found) | {"diff": found.diff}}
+    )
+
+
+@click.command()
+@click.argument("source", metavar="RUN|FILE")
+@click.argument("prompt", required=False)
+@click.option(
+    "--turn", type=int, required=True, metavar="N", help="The turn to take anew. Those before it are kept."
+)
+@options.agent_options
+@options.attach_option
+@options.store_option
+@options.json_option
+@options.quiet_option
+@in_loop
+async def fork(
+    source: str,
+    prompt: str | None,
+    turn: int,
+    given: Origin,
+    attach: tuple[str, ...],
+    store: str | None,
+    as_json: bool,
+    quiet: bool,
+) -> int:
+    """Start a new run from turn N of an old one, with another message, model or agent file.
+
+    PROMPT replaces the message that led to that turn, or is added if none did.
+    """
+    journals, own = await files.load(source, store), not files.is_file(source)
+    said = [] if prompt is None else [await keyboard.text_of(prompt)]
+    pieces: list[str | Path] = [*said, *(Path(each).absolute() for each in attach)]
+    origin = _today(journals, given) if own else None
+    named = origin or given.file or given.options.keys() & {"tools", "mcp", "skills"}
+    if not named and _had_an_agent(journals):
+        raise ConfigError(
+            f"{source} has tools or instructions, and no agent file to take them from. "
+            "Give today's with -a AGENT.md, or with --tools."
+        )
+    if own:
+        _enter_workspace(journals)
+    work = partial(branch, journals, turn, pieces or None, options.load(origin or given), own=own)
+    return conclude(await drive(work, store, display(quiet)), as_json, quiet)
+
+
+def _had_an_agent(journals: Journals) -> bool:
+    setup = last_setup(files.root(journals))
+    return bool(setup.instructions or any(not spec.deferred for spec in setup.tools))
+
+
+def _enter_workspace(journals: Journals) -> None:
+    """Tools find relative paths where they did before, if that place is still there."""
+    if os.path.isdir(workspace := begin(files.root(journals)[0]).start.workspace):
+        os.chdir(workspace)

@@ -1,0 +1,42 @@
+"""`treadle run`."""
+
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import click
+
+from treadle.cli import mcp_prompts, options
+from treadle.cli.driving import drive
+from treadle.cli.signals import in_loop
+from treadle.cli.terminal import keyboard
+from treadle.cli.terminal.outcome import conclude
+from treadle.cli.terminal.progress import display
+from treadle.core.setup import Origin
+from treadle.runtime.holding import held
+from treadle.runtime.prompts import Piece
+
+
+@click.command()
+@click.argument("prompt")
+@options.agent_options
+@options.attach_option
+@options.driving_options
+@in_loop
+async def run(
+    prompt: str, given: Origin, attach: tuple[str, ...], store: str | None, as_json: bool, quiet: bool
+) -> int:
+    """Give an agent a task, and print its answer.
+
+    PROMPT "-" reads standard input, and "/SERVER__PROMPT name=value" is an MCP server's prompt.
+    """
+    agent = options.load(given)
+    options.enter(agent.workspace)
+    async with AsyncExitStack() as stack:
+        pieces: list[Piece] = []
+        if agent.mcp is not None and mcp_prompts.names_a_prompt(prompt):
+            pieces += await mcp_prompts.filled(await stack.enter_async_context(held(agent)), prompt)
+        else:
+            pieces.append(await keyboard.text_of(prompt))
+        pieces += map(Path, attach)
+        summary = await drive(lambda how: agent.run(pieces, **how), store, display(quiet))
+    return conclude(summary, as_json, quiet)

@@ -1,0 +1,122 @@
+"""Commands on a whole store: `treadle runs`, `prune` and `copy`."""
+
+import shutil
+import time
+from datetime import datetime
+
+import click
+
+from treadle.cli import options
+from treadle.cli.reading import without_driver
+from treadle.cli.signals import in_loop
+from treadle.cli.terminal import output, words
+from treadle.cli.terminal.ink import Line, dim, render, table, width
+from treadle.core.errors import ConfigError
+from treadle.core.outcomes import Done, NotDone
+from treadle.core.ports.store import Query, Store
+from treadle.core.summary import Summary, report
+from treadle.core.text import seconds, shorten
+from treadle.stores import copy_store, open_store
+
+OUTCOMES = [Done.name, *(kind.name for kind in NotDone.__args__), "running"]
+
+
+def when(value: str) -> float:
+    """A date or a time, local unless it says otherwise, or a duration before now."""
+    try:
+        return datetime.fromisoformat(value).timestamp()
+    except (ValueError, OverflowError):
+        try:
+            return time.time() - seconds(value)
+        except ConfigError:
+            raise click.BadParameter(
+                f"{value!r} is not a time. Write 2026-03-14, 2026-03-14T09:30, or 2d for two days ago."
+            ) from None
+
+
+@click.command()
+@click.option("--search", metavar="TEXT", help="Runs that hold all of these words, anywhere in their tree.")
+@click.option("--agent", metavar="NAME", help="Runs of this agent.")
+@click.option("--outcome", type=click.Choice(OUTCOMES, case_sensitive=False), help="Runs that stand so.")
+@click.option("--since", type=when, metavar="WHEN", help="Started at or after: 2026-03-14, or 2d for ago.")
+@click.option("--until", type=when, metavar="WHEN", help="Started before.")
+@options.page_options
+@options.store_option
+@options.json_option
+@in_loop
+async def runs(
+    search: str | None,
+    agent: str | None,
+    outcome: str | None,
+    since: float | None,
+    until: float | None,
+    limit: int | None,
+    offset: int,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """List runs, newest first."""
+    opened, most = open_store(store), options.page_size(limit, as_json)
+    found = await opened.runs(Query(agent, outcome, search, since, until, most + 1, offset))
+    if as_json:
+        output.write_json([report(summary) for summary in found[:most]])
+    elif found:
+        output.write_lines(await _listing(found[:most], opened))
+    elif any((search, agent, outcome, since, until, offset)):
+        output.tell("No run matches.")
+    else:
+        output.tell("There are no runs yet. Start one: treadle run PROMPT")
+    if len(found) > most:
+        output.tell(f"There are more: add --offset {offset + most}.", "dim")
+
+
+async def _listing(found: list[Summary], store: Store) -> list[Line]:
+    rows: list[Line] = []
+    for each in found:
+        standing = words.standing(each.outcome, await without_driver(each, store))
+        spent = f"{each.turns:,}", f"{each.usage.tokens:,}", words.money(each.usage.cost)
+        rows.append([each.run, dim(words.moment(each.created)), each.agent, standing, *spent])
+    heads = ["RUN", "STARTED", "AGENT", "OUTCOME", ">TURNS", ">TOKENS", ">COST"]
+    shown = len(heads) if any(each.usage.cost for each in found) else -1
+    lines = table(heads[:shown], [row[:shown] for row in rows])
+    columns = shutil.get_terminal_size().columns if output.is_terminal(output.stdout()) else 1000
+    if (room := columns - width(render(lines[0], False)) - 2) < 10:
+        return lines
+    titles = [shorten(each.title, room) for each in found]
+    return table(
+        [*heads[:shown], "PROMPT"], [[*row[:shown], title] for row, title in zip(rows, titles, strict=True)]
+    )
+
+
+@click.command()
+@click.option(
+    "--older-than", "age", type=options.duration, default="30d", show_default=True, metavar="DURATION",
+    help="Delete runs that last changed longer ago than this.",
+)  # fmt: skip
+@click.option("--dry-run", is_flag=True, help="List them, and delete nothing.")
+@options.store_option
+@options.json_option
+@in_loop
+async def prune(age: float, dry_run: bool, store: str | None, as_json: bool) -> None:
+    """Delete old runs with their sub-runs, and free the space. A run that is unfinished or waiting stays."""
+    pruned = await open_store(store).prune(time.time() - age, dry_run=dry_run)
+    if as_json:
+        output.write_json({"pruned": pruned, "dry_run": dry_run})
+    elif dry_run:
+        output.write_lines([run] for run in pruned)
+    output.tell(f"{'Would delete' if dry_run else 'Deleted'} {words.count(len(pruned), 'run')}.")
+
+
+@click.command()
+@click.argument("target", metavar="PATH|URL")
+@options.store_option
+@options.json_option
+@in_loop
+async def copy(target: str, store: str | None, as_json: bool) -> None:
+    """Copy the store into another, such as a SQLite file into PostgreSQL. It can be repeated."""
+    if not target.strip():
+        raise click.UsageError("Name the store to copy into.")
+    copied = await copy_store(store, target)
+    if as_json:
+        output.write_json({"copied": copied})
+    output.tell(f"Copied {words.count(copied, 'run')}.")

@@ -1,0 +1,162 @@
+"""`treadle show`."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+import msgspec
+
+from treadle.cli import options
+from treadle.cli.reading import Journals, journals_of, without_driver
+from treadle.cli.signals import in_loop
+from treadle.cli.terminal import output, words
+from treadle.cli.terminal.ink import Line, Span, dim, table
+from treadle.cli.terminal.narrate import Narrator
+from treadle.cli.terminal.outcome import ending
+from treadle.core import events as e
+from treadle.core.apply import fold
+from treadle.core.ledger import SHARES, Entry, ledger
+from treadle.core.state import last_setup, summarise
+from treadle.core.summary import Summary, report
+from treadle.replay.sent import no_turn, request_of
+from treadle.stores import open_store
+
+
+@click.command()
+@click.argument("run")
+@click.option("--events", is_flag=True, help="Print the journal as JSON Lines.")
+@click.option("--turn", type=options.COUNT, metavar="N", help="Show this turn alone.")
+@click.option("--raw", is_flag=True, help="With --turn: print that turn's request as it was sent.")
+@click.option("--context", is_flag=True, help="Show where the context went, turn by turn.")
+@click.option("--full", is_flag=True, help="Show long results whole.")
+@click.option("--html", is_flag=True, help="Print the run's page, as one HTML file to share.")
+@options.store_option
+@options.json_option
+@in_loop
+async def show(
+    run: str,
+    events: bool,
+    turn: int | None,
+    raw: bool,
+    context: bool,
+    full: bool,
+    html: bool,
+    store: str | None,
+    as_json: bool,
+) -> None:
+    """Show a run's transcript and its sub-agents. RUN is an id, or a file that `treadle export` wrote."""
+    if events + context + (turn is not None) > 1:
+        raise click.UsageError("Give only one of --events, --turn and --context.")
+    if html and (events or context or as_json or turn is not None):
+        raise click.UsageError("--html goes without --events, --turn, --context and --json.")
+    if raw and turn is None:
+        raise click.UsageError("--raw needs --turn N.")
+    journals = await journals_of(run, store)
+    journal = next(iter(journals.values()))
+    if html:
+        from treadle.server.console.page import standalone
+
+        output.write(standalone(journals))
+    elif turn is not None and raw:
+        output.write(request_of(journal, turn).decode() + "\n" * output.is_terminal(output.stdout()))
+    elif turn is not None and as_json:
+        output.write_json(journal[_span(journal, turn)])
+    elif turn is not None:
+        output.write_lines(transcript(journal, full, _span(journal, turn)))
+    elif events:
+        output.write_json(*journal)
+    elif context and as_json:
+        output.write_json([_entry_json(entry) for entry in ledger(journal)])
+    elif context:
+        output.write_lines(_context(ledger(journal)))
+    elif as_json:
+        summary, *below = _summaries(journals)
+        output.write_json(report(summary) | {"descendants": [report(each) for each in below]})
+    else:
+        summaries = _summaries(journals)
+        idle = not os.path.isfile(run) and await without_driver(summaries[0], open_store(store))
+        output.write_lines(_page(journal, summaries, full, idle))
+
+
+def transcript(journal: Sequence[e.Event], full: bool = False, part: slice = slice(None)) -> Iterator[Line]:
+    narrator, shown = Narrator(None, full=full), range(len(journal))[part]
+    for position, event in enumerate(journal):
+        lines = narrator.tell(event)
+        if isinstance(event, e.Replied):
+            lines += [*narrator.text(event.reply), *narrator.actions(event.reply)]
+        elif isinstance(event, e.Said):
+            lines = [[], *lines, []]
+        elif isinstance(event, e.Stopped) and position < len(journal) - 1:
+            lines = [[words.standing(event.outcome)]]
+        if position in shown:
+            yield from lines
+
+
+def _page(journal: Sequence[e.Event], summaries: Sequence[Summary], full: bool, idle: bool) -> Iterator[Line]:
+    summary = summaries[0]
+    models = last_setup(journal).models
+    parent = f"sub-agent of {summary.parent}" if summary.parent else ""
+    facts = words.dotted(summary.agent, ", ".join(models), words.moment(summary.created), parent)
+    yield [Span(f"run {summary.run}", "bold"), dim(f" · {facts}")]
+    yield from transcript(journal, full)
+    if len(summaries) > 1:
+        yield []
+        heads = ["AGENT", "RUN", "OUTCOME", ">TURNS", ">TOKENS", ">COST", ">TIME"]
+        yield from table(heads, _tree(summaries, idle))
+    yield []
+    yield from ending(summary, idle)
+
+
+def _summaries(journals: Journals) -> list[Summary]:
+    return [summarise(fold(journal)) for journal in journals.values()]
+
+
+def _tree(summaries: Sequence[Summary], idle: bool) -> Iterator[Line]:
+    children: defaultdict[str | None, list[Summary]] = defaultdict(list)
+    for summary in summaries[1:]:
+        children[summary.parent].append(summary)
+
+    def rows(node: Summary, branch: str, trunk: str) -> Iterator[Line]:
+        spent = f"{node.turns:,}", f"{node.usage.tokens:,}", words.money(node.usage.cost) or "-"
+        yield [
+            f"{branch}{node.agent}",
+            node.run,
+            words.standing(node.outcome, idle),
+            *spent,
+            words.span_of(node.elapsed),
+        ]
+        for child in children[node.run]:
+            last = child is children[node.run][-1]
+            yield from rows(child, trunk + ("└─ " if last else "├─ "), trunk + ("   " if last else "│  "))
+
+    return rows(summaries[0], "", "")
+
+
+def _span(journal: Sequence[e.Event], turn: int) -> slice:
+    """From this turn's reply up to the next."""
+    starts = [position for position, event in enumerate(journal) if isinstance(event, e.Replied)]
+    if turn > len(starts):
+        raise no_turn(turn, len(starts))
+    return slice(starts[turn - 1], starts[turn] if turn < len(starts) else None)
+
+
+def _entry_json(entry: Entry) -> dict[str, Any]:
+    return msgspec.structs.asdict(entry) | {
+        "usage": msgspec.structs.asdict(entry.usage),
+        "total": entry.total,
+    }
+
+
+def _context(entries: Sequence[Entry]) -> list[Line]:
+    def row(entry: Entry) -> Line:
+        shares = [f"{getattr(entry, share):,}" for share in SHARES]
+        cached = f"{entry.usage.cache_read_tokens:,}"
+        used = f"{entry.total / entry.window:.0%}" if entry.window else "-"
+        note = Span("compacted" if entry.compacted else "", "yellow")
+        return [str(entry.turn), *shares, Span(f"{entry.total:,}", "bold"), cached, used, note]
+
+    heads = [f">{name.upper()}" for name in ("turn", *SHARES, "total", "cached", "window")]
+    legend = "Tokens in each turn's request. The shares of the total are estimates."
+    return [*table([*heads, ""], map(row, entries)), [], [dim(legend)]]

@@ -1,0 +1,131 @@
+"""`treadle resume`, `send` and `cancel`, and going on after a decision."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from treadle.cli import options
+from treadle.cli.driving import drive
+from treadle.cli.reading import Recorded, recorded
+from treadle.cli.signals import in_loop
+from treadle.cli.terminal import keyboard, output
+from treadle.cli.terminal.outcome import conclude, ending, exit_code
+from treadle.cli.terminal.progress import display
+from treadle.core.apply import fold
+from treadle.core.errors import ConfigError, RunBusy
+from treadle.core.events import Said
+from treadle.core.outcomes import Cancelled, Done, Waiting
+from treadle.core.setup import Origin
+from treadle.core.summary import Summary, report
+from treadle.runtime import launch
+from treadle.runtime.prompts import content_of
+from treadle.runtime.runs import Runs
+from treadle.stores import open_store
+
+
+@click.command()
+@click.argument("run")
+@options.agent_options
+@options.driving_options
+@in_loop
+async def resume(run: str, given: Origin, store: str | None, as_json: bool, quiet: bool) -> int:
+    """Go on with a run after a crash, a decision or a cancel, or with a higher limit.
+
+    The options override those that the run was started with.
+    """
+    found = await recorded(run, store, given)
+    summary = await open_store(store).summary(found.start.run)
+    if found.origin is None and isinstance(summary.outcome, Done):
+        return conclude(summary, as_json, quiet)
+    return await _resume(found, store, as_json, quiet)
+
+
+@click.command()
+@click.argument("run")
+@click.argument("text")
+@options.agent_options
+@options.attach_option
+@options.driving_options
+@in_loop
+async def send(
+    run: str, text: str, given: Origin, attach: tuple[str, ...], store: str | None, as_json: bool, quiet: bool
+) -> int:
+    """Continue a run that has ended, or steer a live one at its next turn. TEXT "-" reads standard input."""
+    content = content_of([await keyboard.text_of(text), *map(Path, attach)])
+    found = await recorded(run, store, given)
+    host, root = launch.host_for({"store": store}), found.start.run
+    if found.origin is None or await _served(found, store):
+        await host.store.post({root: host.scrub(Said(content))})
+    elif await host.store.driven(root):
+        with suppress(ConfigError):  # its driver has the agent, which this process needs only for secrets
+            host.scrub.add(options.load(found.origin, lenient=True).secrets)
+        await host.store.post({root: host.scrub(Said(content))})
+    else:
+        await launch.post(host, found.agent, root, content)
+    code = await carry_on(found, "The message", store, as_json, quiet)
+    if code == Waiting.exit_code and fold(await host.store.events(root)).pending:
+        output.tell("The message is recorded. The model will hear it once these requests are settled.")
+    return code
+
+
+@click.command()
+@click.argument("run")
+@options.store_option
+@options.json_option
+@in_loop
+async def cancel(run: str, store: str | None, as_json: bool) -> int:
+    """Stop a run and its sub-agents, whether it is live or waiting. It can be resumed later."""
+    runs = Runs(store)
+    before = await runs.get((await runs.get(run)).root)
+    after = await runs.cancel(run, by=keyboard.user())
+    if as_json:
+        output.write_json(report(after))
+    if after.outcome is None or isinstance(after.outcome, Waiting):
+        output.tell(f"The cancel is recorded, but the driver of run {after.run} has not stopped yet.")
+        return 1
+    if after.outcome == before.outcome or not isinstance(after.outcome, Cancelled):
+        output.tell(f"Run {after.run} had already ended: {after.outcome.name}.")
+    else:
+        output.tell_lines(ending(after))
+    return 0
+
+
+async def carry_on(found: Recorded, what: str, store: str | None, as_json: bool, quiet: bool) -> int:
+    """The run has mail. Drive it, unless that is for someone else to do."""
+    opened, run = open_store(store), found.start.run
+
+    async def left(news: str) -> Summary:
+        summary = await opened.summary(run)
+        output.tell(f"{what} is recorded. {news}")
+        if as_json:
+            output.write_json(report(summary))
+        return summary
+
+    if await _served(found, store):
+        await left(f"The service that runs {found.start.agent} will go on with run {run}.")
+        return 0
+    if not await opened.driven(run):
+        if found.origin is None:
+            return exit_code(await left(found.only_in_python()))
+        try:
+            return await _resume(found, store, as_json, quiet)
+        except RunBusy:
+            pass
+        except ConfigError as error:
+            then = options.command_line("resume", run)
+            raise ConfigError(f"{error}\n{what} is recorded. Put that right, then: {then}") from None
+    await left(f"Run {run} is live, and its driver will take it from here.")
+    return 0
+
+
+async def _resume(found: Recorded, store: str | None, as_json: bool, quiet: bool) -> int:
+    agent, run, shown = found.agent, found.start.run, display(quiet)
+    shown.recall(found.journals)
+    return conclude(await drive(lambda how: agent.resume(run, **how), store, shown, run), as_json, quiet)
+
+
+async def _served(found: Recorded, store: str | None) -> bool:
+    from treadle.harness.work.ownership import served
+
+    return await served(open_store(store), found.start.agent)

@@ -1,0 +1,100 @@
+"""Requests, settled in place by the person at the terminal."""
+
+import asyncio
+import signal
+import sys
+from contextlib import suppress
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.input import create_input
+from prompt_toolkit.input.typeahead import clear_typeahead
+from prompt_toolkit.output import Output, create_output
+
+from treadle.cli.terminal import keyboard, output, requests
+from treadle.cli.terminal.ink import Line, Span, dim
+from treadle.core.outcomes import Decision, Request, RequestKind, Verb
+
+_YES, _NO = ("y", "yes", "approve"), ("n", "no", "deny", "reject")
+_KEYS: dict[RequestKind, dict[str, str]] = {
+    "approval": {"y": "run it", "a": "allow {tool} for the rest of this run", "n [REASON]": "deny"},
+    "uncertain": {"y": "run it again", "n [REASON]": "do not"},
+    "question": {},
+    "review": {"y": "approve", "r NOTE": "retry", "n [NOTE]": "reject", "e NAME": "escalate"},
+}
+
+
+class Interrupt(Exception):
+    """Ctrl-C at a prompt, where the terminal sends it as a key and not as a signal."""
+
+
+async def ask(request: Request) -> Decision | None:
+    """None leaves the request open."""
+    if request.reviewer not in (None, keyboard.user()):
+        return None
+    session: PromptSession[str] = PromptSession(output=screen(), interrupt_exception=Interrupt)
+    _forget_typeahead()
+    output.tell_lines([[], *requests.describe(request), [Span("│", "yellow")], *_choices(request)])
+    label = "Answer" if request.kind == "question" else "Decision"
+    while True:
+        try:
+            typed = await session.prompt_async(
+                [("ansiyellow", "╰ "), ("bold", f"{label}: ")], handle_sigint=False
+            )
+        except EOFError:
+            return None
+        except Interrupt:
+            signal.raise_signal(signal.SIGINT)
+            await asyncio.Event().wait()  # until the signal cancels the run
+        else:
+            if (decision := decision_in(typed, request.kind)) is not None:
+                output.tell_lines([[]])
+                return decision
+            output.tell(f"  Type {' or '.join(_KEYS[request.kind]) or 'an answer'}.", "dim")
+
+
+def decision_in(typed: str, kind: RequestKind) -> Decision | None:
+    """A yes stands alone: "yes, but only the first" approves nothing."""
+    by = keyboard.user()
+    if kind == "question":
+        return Decision("answer", typed.strip(), by) if typed.strip() else None
+    first, _, rest = typed.strip().partition(" ")
+    key, text = first.lower().rstrip(",:"), rest.strip()
+    if key in _YES and not text:
+        return Decision("approve", by=by)
+    if key in _NO:
+        verb: Verb = "reject" if kind == "review" else "deny"
+        return Decision(verb, text, by)
+    if kind == "approval" and typed.strip().lower() in ("a", "always"):
+        return Decision("approve", by=by, always=True)
+    if kind == "review" and text and key in ("r", "retry"):
+        return Decision("retry", text, by)
+    if kind == "review" and text and key in ("e", "escalate"):
+        return Decision("escalate", by=by, to=text)
+    return None
+
+
+def screen() -> Output:
+    """Standard error, without asking where the cursor is: some terminals never reply."""
+    made = create_output(sys.stderr)
+    if hasattr(made, "enable_cpr"):
+        made.enable_cpr = False
+    return made
+
+
+def _choices(request: Request) -> list[Line]:
+    keys = {**_KEYS[request.kind], "Ctrl-D": "leave it for later"}
+    most = max(map(len, keys))
+    return [
+        [Span("│ ", "yellow"), Span(key.ljust(most + 2), "bold"), dim(does.format(tool=request.tool))]
+        for key, does in keys.items()
+    ]
+
+
+def _forget_typeahead() -> None:
+    """Keys pressed before a request was shown are not a decision on it."""
+    clear_typeahead(create_input())
+    with suppress(ImportError):
+        import termios
+
+        with suppress(termios.error):
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)

@@ -1,0 +1,67 @@
+"""How a command that drove a run ends: the answer or the JSON, why it stopped, and how to go on."""
+
+from typing import Any
+
+import click
+
+from treadle.cli.options import command_line
+from treadle.cli.terminal import output, requests, words
+from treadle.cli.terminal.ink import Line, Span, block, dim
+from treadle.core.outcomes import Cancelled, Done, Failed, Incomplete, Limited, Outcome, Waiting
+from treadle.core.summary import Summary, report
+
+_RAISE = {
+    "turns": "--max-turns N",
+    "tokens": "--max-tokens N",
+    "cost": "--max-cost N",
+    "time": "--max-time T",
+}
+
+
+def conclude(summary: Summary, as_json: bool, quiet: bool = False) -> int:
+    """Returns the exit code."""
+    outcome = summary.outcome
+    if as_json:
+        output.write_json(report(summary))
+    elif isinstance(outcome, Done):
+        output.write(answer(outcome))
+    if not (quiet and isinstance(outcome, Done)):
+        output.tell_lines(ending(summary))
+    if click.get_current_context().params.get("store") == ":memory:" and not isinstance(outcome, Done):
+        output.tell(
+            "The store is :memory:, so this run ends with the process. Use a file to go on later.", "yellow"
+        )
+    return exit_code(summary)
+
+
+def exit_code(summary: Summary) -> int:
+    return (summary.outcome or Waiting).exit_code
+
+
+def answer(done: Done[Any]) -> str:
+    text = done.output if isinstance(done.output, str) else output.to_json(done.output)
+    return text if text.endswith("\n") else f"{text}\n"
+
+
+def ending(summary: Summary, idle: bool = False) -> list[Line]:
+    outcome, facts = summary.outcome, f" · {words.totals(summary)} · run {summary.run}"
+    lines: list[Line] = [[words.standing(outcome, idle), dim(facts)]]
+    if isinstance(outcome, Waiting):
+        for request in outcome.requests:
+            lines += [[], *requests.with_commands(request)]
+    elif outcome is not None and not isinstance(outcome, Done):
+        lines += block(outcome.detail)
+    if way := command_line("resume", summary.root) if idle else _way_on(outcome, summary.root):
+        lines.append([dim("To go on: "), Span(way, "bold")])
+    return lines
+
+
+def _way_on(outcome: Outcome[Any] | None, run: str) -> str | None:
+    match outcome:
+        case Limited(reason) if reason in _RAISE:
+            return command_line("resume", run, _RAISE[reason])
+        case Failed() | Cancelled() | Limited():
+            return command_line("resume", run)
+        case Incomplete():
+            return command_line("send", run, "TEXT")
+    return None

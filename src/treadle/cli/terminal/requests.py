@@ -1,0 +1,79 @@
+"""A request, shown whole: a person approves exactly what they read."""
+
+import json
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.cli.options import command_line
+from treadle.cli.terminal import words
+from treadle.cli.terminal.ink import Line, Span, Style, block, dim
+from treadle.core.outcomes import Request, RequestKind
+
+_BAR = Span("│ ", "yellow")
+_HEADS: dict[RequestKind, str] = {
+    "approval": "Approval needed",
+    "uncertain": "Uncertain call",
+    "question": "Question",
+    "review": "Review needed",
+}
+_REPLIES: dict[RequestKind, tuple[str, ...]] = {
+    "approval": ("approve {}", "deny {} --reason TEXT"),
+    "uncertain": ("approve {}", "deny {} --reason TEXT"),
+    "question": ("answer {} TEXT", "deny {}"),
+    "review": ("review {} approve", "review {} retry --note TEXT", "review {} reject"),
+}
+_EXPIRED = "expired"
+_DIFF: dict[str, Style] = {"+": "green", "-": "red", "@": "cyan"}
+
+
+def describe(request: Request) -> list[Line]:
+    reviewer, expiry = f"for {request.reviewer}" if request.reviewer else "", _expiry(request)
+    facts = words.dotted(request.agent, f"run {request.run[:8]}", f"request {request.id}", reviewer, expiry)
+    if request.kind in ("question", "review"):
+        body = block(request.text)
+    else:
+        body = [[Span(request.tool or "", "bold")], *_arguments(request.arguments)]
+        if request.preview:
+            body += [[], *([Span(line, _DIFF.get(line[:1], ""))] for line in _lines(request.preview))]
+        body += block(request.text, "dim" if request.kind == "approval" else "yellow")
+    head = [Span(f"╭ {_HEADS[request.kind]}", "yellow"), dim(f" · {facts}")]
+    return [head, *([_BAR, *line] for line in body)]
+
+
+def with_commands(request: Request) -> list[Line]:
+    ways = [reply.format(request.id) for reply in _REPLIES[request.kind]]
+    if _expiry(request) == _EXPIRED:
+        ways = [f"resume {request.run}"]
+    *others, last = [Span(command_line(way), "bold") for way in ways]
+    return [
+        *describe(request),
+        [Span("│", "yellow")],
+        *([_BAR, each] for each in others),
+        [Span("╰ ", "yellow"), last],
+    ]
+
+
+def _expiry(request: Request) -> str:
+    if request.expires is None:
+        return ""
+    left = request.expires - time.time()
+    return f"expires in {words.span_of(left)}" if left > 0 else _EXPIRED
+
+
+def _arguments(arguments: Mapping[str, Any]) -> list[Line]:
+    lines: list[Line] = []
+    for name, value in arguments.items():
+        label = Span(f"  {name}:", "cyan")
+        if isinstance(value, str) and "\n" in value:
+            lines += [[label], *([dim("    ┆ "), Span(line)] for line in _lines(value))]
+        elif isinstance(value, str) and value == value.strip() and value:
+            lines.append([label, f" {value}"])
+        else:
+            lines.append([label, f" {json.dumps(value, ensure_ascii=False)}"])
+    return lines
+
+
+def _lines(text: str) -> list[str]:
+    """Split at newlines alone, so that a carriage return is seen."""
+    return text.removesuffix("\n").split("\n")

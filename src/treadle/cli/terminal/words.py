@@ -1,0 +1,53 @@
+"""Numbers, calls and outcomes as people read them."""
+
+import json
+import time
+from typing import Any
+
+from treadle.cli.terminal.ink import Span, Style
+from treadle.core.calls import arguments_of
+from treadle.core.errors import ToolError
+from treadle.core.messages import Call, Usage
+from treadle.core.outcomes import Outcome
+from treadle.core.summary import Summary
+from treadle.core.words import content as content
+from treadle.core.words import count as count
+from treadle.core.words import money as money
+from treadle.core.words import span_of as span_of
+
+STYLES: dict[str, Style] = {"done": "green", "waiting": "yellow", "cancelled": "yellow"}
+
+
+def moment(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(at))
+
+
+def dotted(*parts: str) -> str:
+    return " · ".join(filter(None, parts))
+
+
+def tokens(usage: Usage) -> str:
+    cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+    return dotted(f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out", money(usage.cost))
+
+
+def totals(summary: Summary) -> str:
+    usage = summary.usage
+    spent = count(usage.tokens, "token"), money(usage.cost)
+    return dotted(count(summary.turns, "turn"), *spent, span_of(summary.elapsed))
+
+
+def standing(outcome: Outcome[Any] | None, idle: bool = False) -> Span:
+    """`idle` is for a run with no outcome that nobody drives."""
+    if outcome is None:
+        return Span("no driver", "yellow") if idle else Span("running", "cyan")
+    name, reason = outcome.name, getattr(outcome, "reason", None)
+    return Span(f"{name}: {reason}" if reason else name, STYLES.get(name, "red"))
+
+
+def arguments(call: Call) -> str:
+    try:
+        given = arguments_of(call)
+    except ToolError:
+        return call.arguments
+    return ", ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in given.items())

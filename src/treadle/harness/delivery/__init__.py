@@ -1,0 +1,1 @@
+"""What leaves the service: answers and notices, through an outbox."""
