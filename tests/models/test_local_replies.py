@@ -1,6 +1,7 @@
 """What the local model reads and how its replies are understood, on tiny models that recite a script."""
 
 import json
+import sys
 
 import pytest
 from hypothesis import given
@@ -23,6 +24,7 @@ from treadle.core.messages import (
 )
 from treadle.models.local import raw_request
 from treadle.models.local.convert import convert
+from treadle.models.local.cores import cores
 from treadle.models.local.engine import Engine
 from treadle.models.local.reader import Reader
 
@@ -168,3 +170,25 @@ def read(pieces):
 @given(size=st.integers(1, 80))
 def test_a_call_is_never_text_however_it_is_written_or_split(written, expected, size):
     assert read(written[start : start + size] for start in range(0, len(written), size)) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux describes its cores in files")
+@pytest.mark.parametrize(
+    ("siblings", "quota", "threads"),
+    [
+        (["0", "1", "2", "3"], "max 100000", 4),
+        (["0,2", "1,3", "0,2", "1,3"], None, 2),
+        (["0", "1", "2", "3"], "250000 100000", 2),
+        (["0", "1", "2", "3"], "50000 100000", 1),
+        ([], None, None),
+    ],
+)
+def test_there_is_a_thread_for_each_physical_core_within_the_quota(
+    siblings, quota, threads, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1, 2, 3})
+    files = {f"devices/system/cpu/cpu{n}/topology/thread_siblings_list": s for n, s in enumerate(siblings)}
+    for name, text in (files | ({"fs/cgroup/cpu.max": quota} if quota else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert cores(tmp_path) == threads

@@ -1,5 +1,6 @@
 """A loaded model, which remembers the tokens that it read last."""
 
+import json
 import os
 from collections.abc import Callable
 from itertools import takewhile
@@ -14,6 +15,7 @@ from treadle.core.messages import Call, Reply, Stop, Usage, View
 from treadle.core.ports.model import Emit
 from treadle.models.local import prompt
 from treadle.models.local.checkpoint import Floats
+from treadle.models.local.cores import cores
 from treadle.models.local.reader import Reader
 from treadle.models.local.sampler import Sampler
 from treadle.models.local.source import traits
@@ -30,7 +32,11 @@ class Engine:
 
         self._traits = traits(folder)
         self._vocabulary = Vocabulary(folder, self._traits.vocab_size)
-        self._model = genai.Model(str(folder))
+        config = genai.Config(str(folder))
+        if threads := cores():  # left alone it takes half of the processors, as if each core had two
+            session = {"intra_op_num_threads": threads}
+            config.overlay(json.dumps({"model": {"decoder": {"session_options": session}}}))
+        self._model = genai.Model(config)
         options = genai.GeneratorParams(self._model)
         options.set_search_options(max_length=self._traits.window)
         self._generator = genai.Generator(self._model, options)
