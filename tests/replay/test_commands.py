@@ -172,6 +172,15 @@ def test_export_writes_to_standard_output_by_default(run):
     assert treadle("export", run).stdout == Path("night.jsonl").read_text()
 
 
+def test_fork_numbers_its_turns_on_from_those_that_it_keeps(run, wire):
+    wire.add(call("pay", to="bob"), "Anew.")
+    lines = treadle("fork", run, "--turn", 2).stderr.splitlines()
+    assert [line.split(" · ")[0] for line in lines if line.startswith(("turn", "summary"))] == [
+        "turn 2",
+        "turn 3",
+    ]
+
+
 def test_fork_takes_another_message_and_model_and_shows_only_its_own_work(run, wire):
     wire.add("Anew.")
     result = treadle("fork", run, "--turn", 2, "--model", "anthropic:test", "--json", "Be quick.")

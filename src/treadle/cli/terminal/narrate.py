@@ -43,6 +43,8 @@ class Narrator:
                 return self._result(event)
             case e.CallParked(call):
                 self.running.pop(call, None)
+            case e.Forked(turn=turn):  # whoever watches a fork is not shown the turns that it keeps
+                self.turn = turn - 1
             case e.Resumed() | e.Stopped():
                 self.running.clear()
                 self._steered = False
