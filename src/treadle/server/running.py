@@ -10,18 +10,59 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from treadle.core.errors import ConfigError
 from treadle.harness import logs
 from treadle.harness.service import Service, harness_of
 
 CONNECTIONS = 2000  # more are answered 503
+HEADER_TIME = 30.0  # seconds
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # they are `run`'s
+
+
+class _Connection(H11Protocol):
+    """uvicorn waits for ever for a request's headers, so silent clients could take every connection."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_a_request()
+
+    def on_response_complete(self) -> None:
+        self._patience.cancel()
+        self._expect_a_request()  # first, because a pipelined request may begin at once
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._patience.cancel()
+        super().connection_lost(exc)
+
+    def _expect_a_request(self) -> None:
+        self._patience = self.loop.call_later(HEADER_TIME, self._give_up, self.cycle)
+
+    def _give_up(self, last_request: object) -> None:
+        if self.cycle is last_request:
+            self.transport.close()
+
+
+def server_for(app: ASGIApp) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        http=_Connection,
+        ws="none",
+        log_config=None,
+        access_log=False,  # the console's link holds a token
+        server_header=False,
+        limit_concurrency=CONNECTIONS,
+        timeout_graceful_shutdown=3,
+    )
+    return _Server(config)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -53,17 +94,7 @@ async def run(
         harness.leave()
         stopping.set()
 
-    config = uvicorn.Config(
-        app,
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,  # the console's link holds a token
-        server_header=False,
-        limit_concurrency=CONNECTIONS,
-        timeout_graceful_shutdown=3,
-    )
-    server, serving = _Server(config), None
+    server, serving = server_for(app), None
     _on_signals(stop)
     async with service:
         if listener is not None:
