@@ -30,6 +30,8 @@ _MAIL = (e.Configured, e.Said, e.Decided, e.CancelRequested, e.Woken, e.Capped)
 _RULINGS = (e.Gated, e.CallFinished)
 _ASIDES = (e.Noted, e.Charged)
 _CONSULTED = (e.Replied, e.ModelFailed, e.Compacted, e.SummedUp, e.Checked)
+# The reasons of outcomes that `decide` did not name: tools did not start, or the service stepped in.
+_FROM_OUTSIDE = ("tool_source", "admission", "config", "internal", "crash_loop")
 
 
 class _Role(Enum):
@@ -184,7 +186,7 @@ def _next(roles: Sequence[_Role], *wanted: _Role) -> list[int]:
 
 def _is_mail(event: e.Event) -> bool:
     if isinstance(event, e.Stopped):
-        return getattr(event.outcome, "reason", None) in ("tool_source", "admission")
+        return getattr(event.outcome, "reason", None) in _FROM_OUTSIDE
     if isinstance(event, e.ModelFailed):
         return event.fault == "time"
     return event.topic == "shared" if isinstance(event, e.Noticed) else isinstance(event, _MAIL)
