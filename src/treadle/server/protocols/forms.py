@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, assert_never
 
-from treadle.core.messages import Content, Media
+from treadle.core import words
+from treadle.core.messages import Content
 from treadle.core.outcomes import Decision, NotDone, Request
 
 LONGEST_RESULT = 20_000  # characters of a call's result that a client is sent; the journal has it all
@@ -20,7 +21,7 @@ _REVIEW = {
     "decision": {"type": "string", "title": "Decision", "enum": list(_VERDICTS)},
     "note": {"type": "string", "title": "Note", "description": "What to do better, for a retry."},
 }
-_UNSEEN = re.compile("[\x7f-\x9f\u061c\u200b-\u200f\u2028-\u202e\u2060-\u2069\ufeff]")
+_UNSEEN = re.compile(f"(?!\n){words.UNSAFE.pattern}|[\u200c\u200d]")
 
 
 def message_of(request: Request) -> str:
@@ -33,14 +34,15 @@ def message_of(request: Request) -> str:
         case "approval" | "uncertain":
             again = " again" if request.kind == "uncertain" else ""
             head = f"{request.agent} wants to call {request.tool}{again}."
-            return "\n\n".join(filter(None, (head, request.text, arguments_shown(request), request.preview)))
+            arguments = json.dumps(request.arguments, indent=2, ensure_ascii=False)
+            return _spelt_out("\n\n".join(filter(None, (head, request.text, arguments, request.preview))))
         case _:
             assert_never(request.kind)
 
 
-def arguments_shown(request: Request) -> str:
-    """With the characters that could hide or reorder text spelt out."""
-    return _UNSEEN.sub(lambda found: f"\\u{ord(found[0]):04x}", as_json(request.arguments))
+def _spelt_out(text: str) -> str:
+    """With JSON's escapes for the characters that could hide or reorder text."""
+    return _UNSEEN.sub(lambda found: json.dumps(found[0])[1:-1], text)
 
 
 def schema_of(request: Request) -> dict[str, Any]:
@@ -71,11 +73,7 @@ def standing(outcome: NotDone) -> str:
     return f"Run {outcome.run} has no answer. Its outcome is {outcome.name}{reason}. {outcome.detail}".strip()
 
 
-def as_json(value: object) -> str:
-    return json.dumps(value, indent=2, ensure_ascii=False)
-
-
 def result_text(content: tuple[Content, ...]) -> str:
-    text = "\n".join(f"[{part.media_type}]" if isinstance(part, Media) else part.text for part in content)
+    text = words.content(content)
     rest = len(text) - LONGEST_RESULT
     return text if rest <= 0 else f"{text[:LONGEST_RESULT]}\n[{rest:,} more characters are in the journal]"
