@@ -9,6 +9,7 @@ import logging
 import os
 import sqlite3
 import tempfile
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
@@ -124,6 +125,8 @@ class DbosEngine:
 
     async def stop(self) -> None:
         logging.getLogger("dbos").setLevel(logging.CRITICAL)  # a job that it drops now is recovered later
+        # DBOS stops its loop before its queues' threads, so one that has just taken a job cannot start it.
+        warnings.filterwarnings("ignore", "coroutine '.*start_workflow_task' was never awaited")
         await Threads(1).run(lambda _: self._cleanup.close())
 
     async def _call(self, work: Callable[[], T]) -> T:
