@@ -5,7 +5,6 @@ A file is data. Reading one starts, imports and opens nothing that it names.
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from treadle.core.text import decode, shorten
 from treadle.replay.redact import Patterns, Redactor
 from treadle.runtime.launch import Location, store_at
 from treadle.stores import codec
+from treadle.tools.saving import save
 
 FilePath = str | os.PathLike[str]
 Journals = dict[str, list[e.Event]]  # the root first, and each parent before its children
@@ -64,20 +64,12 @@ def write(
     data, target = dumps(journals, redact), Path(os.path.realpath(path))
     if target in store_at(store).files:
         raise ConfigError(f"{path} belongs to the store. Choose another file.")
-    draft = target.parent / f".{os.urandom(6).hex()}.tmp"
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             Path(path).write_bytes(data)  # a pipe or a device, which must not be replaced
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
+        else:
+            save(target, data)
     except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
         raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another file.") from None
 
 

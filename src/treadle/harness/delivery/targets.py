@@ -1,6 +1,5 @@
 """One attempt to send one message: to a webhook, a file, a command, or chat and email through Apprise."""
 
-import os
 import re
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,6 +17,7 @@ from treadle.harness.delivery import wording
 from treadle.runtime.duties import PLACES, Target, ToApprise, ToCommand, ToFile, ToWebhook
 from treadle.stores.outbox import Delivery
 from treadle.tools.process import run_command
+from treadle.tools.saving import save
 from treadle.tools.threads import in_thread
 
 WEB_TIME = 15.0  # seconds
@@ -98,18 +98,8 @@ def _path(target: ToFile, delivery: Delivery) -> Path:
 
 
 def _write(path: Path, text: str) -> None:
-    """A reader sees the whole file or none of it."""
-    draft = path.parent / f".{os.urandom(8).hex()}.tmp"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("xb") as file:
-                file.write(text.encode())
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        save(path, text.encode())
     except (OSError, ValueError) as error:
         raise Undelivered(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from None
 

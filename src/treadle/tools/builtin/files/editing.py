@@ -2,10 +2,8 @@
 
 import os
 import re
-import stat
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from treadle.core.errors import ToolError
 from treadle.tools.builtin.files.grep import encoding_of
 from treadle.tools.builtin.files.reading import explained, opened
 from treadle.tools.results import clean
+from treadle.tools.saving import save
 
 _MAX_BYTES = 10_000_000
 _MAX_COMPARED = 3000  # lines; comparing them can take quadratic time
@@ -32,24 +31,10 @@ class Change:
 
     def save(self) -> None:
         data = self.mark + self.after.encode(self.encoding, _errors(self.encoding))
-        draft = self.path.with_name(f".treadle-{os.urandom(6).hex()}.tmp")
         with explained(self.name):
-            old = self.path.stat() if self.path.exists() else None
-            if old and not os.access(self.path, os.W_OK):
+            if self.path.exists() and not os.access(self.path, os.W_OK):
                 raise ToolError(f"{self.name} is read-only.")
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with draft.open("xb") as file:
-                    if old:
-                        with suppress(OSError, AttributeError):
-                            os.chown(draft, old.st_uid, old.st_gid)
-                        draft.chmod(stat.S_IMODE(old.st_mode))
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(self.path)
-            finally:
-                draft.unlink(missing_ok=True)
+            save(self.path, data)
 
     def diff(self) -> str:
         old, new = _split(self.before or ""), _split(self.after)
