@@ -1,7 +1,8 @@
 """Treadle: an agent runtime that is safe to leave unattended."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from treadle import lazy
 
 # Names load when first used, so that `treadle --help` and the pytest plugin cost nothing.
 if TYPE_CHECKING:
@@ -87,12 +88,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        for home, names in _HOMES.items():
-            if name in names.split():
-                module = import_module(f"treadle.{home}")
-                globals()[name] = getattr(module, name, None) or import_module(f"treadle.{home}.{name}")
-                return globals()[name]
-        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = lazy.loader(__name__, _HOMES)

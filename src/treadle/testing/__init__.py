@@ -1,7 +1,8 @@
 """Test an agent with no key and no network: script its model, or replay a run that was recorded."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from treadle import lazy
 
 # Names load when first used, because pytest imports this package in every project that has it installed.
 if TYPE_CHECKING:
@@ -29,10 +30,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        for home, names in _HOMES.items():
-            if name in names.split():
-                return getattr(import_module(f"treadle.{home}"), name)
-        raise AttributeError(f"module 'treadle.testing' has no attribute {name!r}")
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = lazy.loader(__name__, _HOMES)
