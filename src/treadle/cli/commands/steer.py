@@ -55,11 +55,9 @@ async def send(
     content = content_of([await keyboard.text_of(text), *map(Path, attach)])
     found = await recorded(run, store, given)
     host, root = launch.host_for({"store": store}), found.start.run
-    if found.origin is None or await _served(found, store):
-        await host.store.post({root: host.scrub(Said(content))})
-    elif await host.store.driven(root):
+    if found.origin is None or await _served(found, store) or await host.store.driven(root):
         with suppress(ConfigError):  # its driver has the agent, which this process needs only for secrets
-            host.scrub.add(options.load(found.origin, lenient=True).secrets)
+            host.scrub.add(options.load(found.origin, lenient=True).secrets if found.origin else ())
         await host.store.post({root: host.scrub(Said(content))})
     else:
         await launch.post(host, found.agent, root, content)
