@@ -51,17 +51,17 @@ attach_option = click.option(
 )
 
 
-def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
-driving_options = _together(store_option, json_option, quiet_option)
+driving_options = together(store_option, json_option, quiet_option)
 _file_option = click.option(
     "-a", "--agent", "file", metavar="AGENT.md", help="The agent file.",
     callback=lambda context, parameter, path: None if path is None else absolute(path),
 )  # fmt: skip
-decision_options = _together(_file_option, driving_options)
-page_options = _together(
+decision_options = together(_file_option, driving_options)
+page_options = together(
     click.option(
         "-n", "--limit", type=COUNT, metavar="N", help="At most this many: 50, or 1000 with --json."
     ),
@@ -74,7 +74,7 @@ def page_size(limit: int | None, as_json: bool) -> int:
 
 
 LIMITS = ("turns", "tokens", "cost", "time")
-_overrides = _together(
+_overrides = together(
     _file_option,
     click.option("-m", "--model", multiple=True, metavar="NAME", help="The model. Repeat it for fallbacks."),
     click.option("--base-url", metavar="URL", help="The address of the model's server."),

@@ -23,7 +23,7 @@ from treadle.runtime.driver import Driver
 from treadle.runtime.equipment import Equipment, default_model, router_for, site_of
 from treadle.runtime.host import Update
 from treadle.runtime.journal import Journal
-from treadle.tools.mcp import MCP, Offer
+from treadle.tools.mcp import MCP, Inventory
 from treadle.tools.skills import Skills
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Findings(msgspec.Struct, frozen=True):
     instruction_tokens: int
     tools: Sequence[ToolSpec]
     skills: Sequence[str]
-    servers: Sequence[Offer]
+    servers: Sequence[Inventory]
     warnings: Sequence[str]
     team: Sequence["Findings"]
 
@@ -85,7 +85,7 @@ async def _examine(agent: "Agent[Any]", parent: Driver | None) -> Findings:
     models = [] if agent.parts.flow else list(map(str, named))
     router = _router(agents, models, warnings) if models else None
     async with AsyncExitStack() as stack:
-        offers: list[Offer] = []
+        offers: list[Inventory] = []
         for each in agent.parts.toolsets:
             host.scrub.add(getattr(each, "secrets", ()))
             if isinstance(each, MCP):
@@ -139,7 +139,7 @@ def _report(findings: Findings) -> dict[str, Any]:
     def tool(spec: ToolSpec) -> dict[str, Any]:
         return {"name": spec.name, "source": spec.source, "tokens": _tokens(spec), "deferred": spec.deferred}
 
-    def server(offer: Offer) -> dict[str, Any]:
+    def server(offer: Inventory) -> dict[str, Any]:
         names = [spec.name for spec in offer.tools]
         return msgspec.structs.asdict(offer) | {"tools": names, "tokens": _tokens(*offer.tools)}
 
@@ -175,7 +175,7 @@ def _describe(findings: Findings) -> Iterator[Line]:
         yield from _describe(member)
 
 
-def _server(offer: Offer) -> Iterator[Line]:
+def _server(offer: Inventory) -> Iterator[Line]:
     cost = f"{words.count(len(offer.tools), 'tool')}, about {words.count(_tokens(*offer.tools), 'token')}"
     yield []
     yield [Span(f"  MCP server {offer.server}", "bold"), dim(f" · {cost} · protocol {offer.protocol}")]

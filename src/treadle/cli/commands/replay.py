@@ -188,9 +188,7 @@ def _as_json(result: Report | str) -> dict[str, Any]:
 )
 @options.agent_options
 @options.attach_option
-@options.store_option
-@options.json_option
-@options.quiet_option
+@options.driving_options
 @in_loop
 async def fork(
     source: str,

@@ -132,13 +132,13 @@ class Terminal(Plain):
 
     def _busy(self) -> list[Line]:
         bars, now = dict(self._bars), time.time()
-        lines = [[dim("  "), *_bar(bar)] for (_, call), bar in bars.items() if call is None]
+        lines: list[Line] = [[dim("  "), *_bar(bar)] for (_, call), bar in bars.items() if call is None]
         for run, narrator in list(self.narrators.items()):
             for id, since in list(narrator.running.items()):
                 if (call := narrator.calls.get(id)) is not None:
                     news = _bar(bars[run, id]) if (run, id) in bars else []
                     lines.append([dim(f"  … {call.tool} · {words.span_of(now - since)} "), *news])
-        return list(lines)
+        return lines
 
     def _row(self, line: Line) -> Row:
         text = _text(line)

@@ -1,6 +1,6 @@
 """MCP servers as tools. The SDK is slow to import, so only opening a toolset loads it."""
 
-from treadle.tools.mcp.offers import Argument, Offer, Prompt, Resource
+from treadle.tools.mcp.offers import Argument, Inventory, Prompt, Resource
 from treadle.tools.mcp.toolset import MCP
 
-__all__ = ["MCP", "Argument", "Offer", "Prompt", "Resource"]
+__all__ = ["MCP", "Argument", "Inventory", "Prompt", "Resource"]

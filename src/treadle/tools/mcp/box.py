@@ -18,7 +18,7 @@ from treadle.tools.mcp.config import Server
 from treadle.tools.mcp.content import content_of
 from treadle.tools.mcp.link import Link
 from treadle.tools.mcp.listing import Listing, resources_of
-from treadle.tools.mcp.offers import Argument, Offer, Prompt, Resource
+from treadle.tools.mcp.offers import Argument, Inventory, Prompt, Resource
 from treadle.tools.results import clean
 
 T = TypeVar("T")
@@ -85,17 +85,17 @@ class Box:
             return content_of(message.content for message in messages)
         return tuple(p for m in messages for p in (Text(f"[{m.role}]"), *content_of([m.content])))
 
-    async def describe(self) -> tuple[Offer, ...]:
+    async def describe(self) -> tuple[Inventory, ...]:
         return tuple(await asyncio.gather(*map(self._offer, self._links)))
 
-    async def _offer(self, link: Link) -> Offer:
+    async def _offer(self, link: Link) -> Inventory:
         async def look(client: Client) -> tuple[str, tuple[Resource, ...], tuple[Resource, ...]]:
             return client.protocol_version, *await resources_of(client)
 
         protocol, resources, templates = await _ask(link, "", look)
         tools = tuple(tool.spec for tool in self.tools if tool.spec.source == f"mcp:{link.server.name}")
         prompts = tuple(prompt for owner, _, prompt in self._prompts() if owner is link)
-        return Offer(link.server.name, protocol, tools, resources, templates, prompts)
+        return Inventory(link.server.name, protocol, tools, resources, templates, prompts)
 
     def _prompts(self) -> list[tuple[Link, str, Prompt]]:
         found = [(link, prompt) for link in self._links for prompt in link.listing.prompts]

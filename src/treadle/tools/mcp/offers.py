@@ -23,7 +23,7 @@ class Resource(Struct, frozen=True):
     description: str = ""
 
 
-class Offer(Struct, frozen=True):
+class Inventory(Struct, frozen=True):
     server: str
     protocol: str  # the revision that it speaks
     tools: tuple[ToolSpec, ...]
