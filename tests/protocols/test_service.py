@@ -22,7 +22,7 @@ from treadle import Agent
 from treadle.harness.access import OWNER
 from treadle.harness.errors import Unavailable
 from treadle.harness.service import Service, harness_of
-from treadle.server.protocols.desks import ServiceDesk
+from treadle.server.protocols.service_desk import ServiceDesk
 
 HERE = Path(__file__).parent
 AG_UI = HERE.parents[1] / ".ci" / "cache" / "ag-ui"

@@ -5,7 +5,9 @@ from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any, Self
 
-from treadle.harness.operations import Harness
+from treadle.harness.access import OWNER
+from treadle.harness.lifetime import Harness
+from treadle.harness.operations import Operations
 from treadle.harness.roster import Source
 from treadle.runtime.host import Update
 from treadle.runtime.prompts import Prompt
@@ -42,6 +44,7 @@ class Service:
             concurrency=concurrency,
             drain=drain,
         )
+        self._owner = Operations(self._harness, OWNER)
 
     async def __aenter__(self) -> Self:
         await self._harness.open()
@@ -64,19 +67,19 @@ class Service:
         self, agent: str, prompt: Prompt, *, key: str | None = None, conversation: str | None = None
     ) -> str:
         """The id of the run. Messages with the same `conversation` continue one run."""
-        return await self._harness.start(agent, prompt, key=key, conversation=conversation)
+        return await self._owner.start(agent, prompt, key=key, conversation=conversation)
 
     async def send(self, run: str, prompt: Prompt, *, key: str | None = None) -> str:
         """Continue a finished run, or steer a live one."""
-        return await self._harness.send(run, prompt, key=key)
+        return await self._owner.send(run, prompt, key=key)
 
     async def fire(self, event: str, data: Any = None, *, key: str | None = None) -> list[str]:
         """Start the agents that listen for this event. It is `Rejected` only if they all are."""
-        return (await self._harness.fire(event, data, key=key)).runs
+        return (await self._owner.fire(event, data, key=key)).runs
 
     async def follow(self, run: str, after: int = 0) -> AsyncGenerator[Update, None]:
         """The run's events after the first `after`, until it stops; with deltas if this process drives it."""
-        async with aclosing(await self._harness.follow(run, after)) as updates:
+        async with aclosing(await self._owner.follow(run, after)) as updates:
             async for update in updates:
                 if update is not None:
                     yield update

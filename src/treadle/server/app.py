@@ -13,10 +13,11 @@ from starlette.exceptions import HTTPException
 
 from treadle.core.errors import ConfigError, TreadleError
 from treadle.harness.service import Service, harness_of
+from treadle.harness.triggers import webhooks
 from treadle.server import api, shapes
 from treadle.server.console import routes as console
 from treadle.server.protocols import routes
-from treadle.server.web import Calling, Serving, body_of, fault, reply
+from treadle.server.web import Acting, Serving, body_of, fault, reply
 
 _hooks = APIRouter()
 _probes = APIRouter()
@@ -63,7 +64,9 @@ def bare_app(service: Service, openapi_url: str | None = None, **options: Any) -
 @_hooks.post("/hooks/{name}", **_HOOK)
 async def receive_webhook(name: str, request: Request, harness: Serving) -> Response:
     """Signed as the trigger's `scheme` says. A repeated delivery gets the same run."""
-    received = await harness.receive(name, request.headers, await body_of(request))
+    body = await body_of(request)
+    harness.check_open()
+    received = await webhooks.receive(harness.station, name, request.headers, body)
     if received.run is None:
         return reply(shapes.Ignored(challenge=received.challenge))
     return reply(shapes.Accepted(received.run), 202)
@@ -77,9 +80,9 @@ async def health(harness: Serving) -> Response:
 
 
 @_probes.get("/metrics", response_class=PlainTextResponse, **shapes.described(None))
-async def metrics(harness: Serving, caller: Calling) -> Response:
+async def metrics(operations: Acting) -> Response:
     """For Prometheus."""
-    return Response(await harness.metrics(caller=caller), media_type=CONTENT_TYPE_LATEST)
+    return Response(await operations.metrics(), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _explain(request: Request, error: Exception) -> Response:

@@ -1,6 +1,6 @@
 """The API's bodies, and their place in its OpenAPI document."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -11,6 +11,7 @@ from treadle.stores.outbox import Delivery
 
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
 Words = Annotated[str, Meta(min_length=1)]
+OutcomeName = Literal["running", "waiting", "done", "failed", "incomplete", "limit", "refused", "cancelled"]
 
 
 class NewRun(Struct, forbid_unknown_fields=True):

@@ -1,24 +1,31 @@
-"""What every route shares: who is calling, a bounded body, and errors as JSON."""
+"""What every route shares: who is calling, a bounded body, streams, and errors as JSON."""
 
 import asyncio
 import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, suppress
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from fastapi import Depends, Request, Response
+from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from treadle.core.errors import AlreadyDecided, ConfigError, Expired, NotFound, StoreError
+from treadle.core.errors import AlreadyDecided, ConfigError, Expired, NotFound, StoreError, TreadleError
 from treadle.harness.access import Caller
 from treadle.harness.errors import Conflict, Forbidden, Rejected, Unauthenticated, Unavailable
-from treadle.harness.operations import Harness
+from treadle.harness.following import Updates
+from treadle.harness.lifetime import Harness
+from treadle.harness.operations import Operations
+from treadle.runtime.host import Update
 
 T = TypeVar("T")
 
 LARGEST_BODY = 2**20  # bytes
 BODY_TIME = 30.0  # seconds
+ALIVE = b": alive\n\n"
 
 _FAULTS: dict[type[Exception], tuple[int, str]] = {
     ConfigError: (422, "invalid"),
@@ -52,6 +59,13 @@ async def _caller(
 Calling = Annotated[Caller, Depends(_caller)]
 
 
+async def _operations(harness: Serving, caller: Calling) -> Operations:
+    return Operations(harness, caller)
+
+
+Acting = Annotated[Operations, Depends(_operations)]
+
+
 async def body_of(request: Request, most: int = LARGEST_BODY) -> bytes:
     """Reads no more than the limit, whatever the sender claims or sends."""
     too_large = HTTPException(413, f"A body holds at most {most:,} bytes. Send a link instead.")
@@ -79,6 +93,20 @@ async def parsed(request: Request, kind: type[T]) -> T:
 def reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     safe = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
     return Response(msgspec.json.encode(value), status, safe | (headers or {}), "application/json")
+
+
+def streamed(frames: AsyncIterator[bytes]) -> Response:
+    headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
+    return StreamingResponse(frames, headers=headers, media_type="text/event-stream")
+
+
+async def frames_of(updates: Updates, frame: Callable[[Update], bytes]) -> AsyncIterator[bytes]:
+    """Server-sent events. An update whose frame is empty is left out."""
+    async with aclosing(updates):
+        with suppress(TreadleError):  # too late for a status; the client learns it as it reconnects
+            async for update in updates:
+                if data := ALIVE if update is None else frame(update):
+                    yield data
 
 
 def status_of(error: Exception) -> tuple[int, str]:

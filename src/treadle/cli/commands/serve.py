@@ -2,14 +2,14 @@
 
 import os
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import click
 
-from treadle.cli.options import COUNT, duration, store_option
+from treadle.cli.options import COUNT, duration, store_option, together
 from treadle.cli.terminal import output
 from treadle.core.errors import ConfigError
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 PORT = click.IntRange(0, 65535)
 
-_SHARED = [
+_shared = together(
     click.argument("agents", nargs=-1, metavar="AGENT.md|FOLDER..."),
     click.option("--host", default="127.0.0.1", metavar="ADDRESS", help="Listen here, not on 127.0.0.1."),
     click.option("--url", envvar="TREADLE_URL", metavar="URL", help="The console's public address."),
@@ -34,13 +34,7 @@ _SHARED = [
         help="How long running calls get to finish after SIGTERM.",
     ),
     store_option,
-]  # fmt: skip
-
-
-def _shared(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_SHARED):
-        command = option(command)
-    return command
+)  # fmt: skip
 
 
 @click.command()
@@ -89,7 +83,7 @@ def _service(agents: tuple[str, ...], tokens: Path | None, **options: Any) -> "S
     service = Service(agents, tokens=read_tokens(tokens) if tokens else None, **options)
     harness = harness_of(service)
     if agents and not harness.roster.agents:
-        errors = [broken.error for broken in harness.broken()]
+        errors = [broken.error for broken in harness.broken]
         raise ConfigError("\n".join(errors) or f"There is no agent file (*.md) in {', '.join(agents)}.")
     logs.show(sys.stderr, harness.host.scrub)
     return service

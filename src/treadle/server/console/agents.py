@@ -10,17 +10,17 @@ RECENT = 20  # runs of each agent
 
 
 async def listing(visit: Visit) -> Response:
-    harness, caller, page = visit.harness, visit.caller, visit.number("page")
-    agents = await harness.agents(caller=caller)
-    recent = {each.name: await harness.runs(Query(each.name, limit=RECENT), caller=caller) for each in agents}
-    failed = await harness.deliveries(state="failed", limit=PAGE + 1, offset=(page - 1) * PAGE, caller=caller)
+    page = visit.number("page")
+    agents = await visit.operations.agents()
+    recent = {each.name: await visit.operations.runs(Query(each.name, limit=RECENT)) for each in agents}
+    failed = await visit.operations.deliveries(state="failed", limit=PAGE + 1, offset=(page - 1) * PAGE)
     moved = [(run.run, run.updated) for runs in recent.values() for run in runs]
     return await visit.page(
         "agents.html",
         version=await visit.version(agents, failed, moved),
         agents=agents,
         recent=recent,
-        broken=harness.broken(caller=caller),
+        broken=visit.operations.broken(),
         failed=failed[:PAGE],
         page=page,
         more=len(failed) > PAGE,
@@ -29,11 +29,9 @@ async def listing(visit: Visit) -> Response:
 
 async def start(visit: Visit) -> Response:
     prompt, key = visit.text("text", "Write what the agent should do."), visit.text("once") or None
-    return visit.redirect(
-        "runs", await visit.harness.start(visit.path("agent"), prompt, key=key, caller=visit.caller)
-    )
+    return visit.redirect("runs", await visit.operations.start(visit.path("agent"), prompt, key=key))
 
 
 async def retry(visit: Visit) -> Response:
-    await visit.harness.retry(visit.path("delivery"), caller=visit.caller)
+    await visit.operations.retry(visit.path("delivery"))
     return visit.back("redeliver")

@@ -19,7 +19,7 @@ PAGE = 20
 EARLIER = 3  # calls
 
 
-class Context(NamedTuple):
+class Background(NamedTuple):
     """What led to a request."""
 
     task: str
@@ -32,12 +32,12 @@ class Context(NamedTuple):
 class Card(NamedTuple):
     request: Request
     root: Summary
-    context: Context | None = None
+    context: Background | None = None
 
 
 async def listing(visit: Visit) -> Response:
     page = visit.number("page")
-    found = await visit.harness.inbox(PAGE + 1, (page - 1) * PAGE, caller=visit.caller)
+    found = await visit.operations.inbox(PAGE + 1, (page - 1) * PAGE)
     if visit.has(version := await visit.version(*(each.id for each in found))):
         return Response(status_code=304)
     cards = [await _card(visit, request) for request in found[:PAGE]]
@@ -65,7 +65,7 @@ async def decide(visit: Visit) -> Response:
         always=always,
         to=visit.text("to", "Name the reviewer to escalate to.") if verb == "escalate" else None,
     )
-    root = await visit.harness.decide(visit.path("request"), decision, caller=visit.caller)
+    root = await visit.operations.decide(visit.path("request"), decision)
     served = (await visit.harness.store.summary(root)).agent in visit.harness.roster.agents
     return visit.back(decision.verb if served else "recorded")
 
@@ -81,10 +81,10 @@ async def _card(visit: Visit, request: Request) -> Card:
     root = await store.summary((await store.summary(request.run)).root)
     if not visit.caller.may("read", root.agent):
         return Card(request, root)
-    return Card(request, root, await asyncio.to_thread(_context, request, await store.events(request.run)))
+    return Card(request, root, await asyncio.to_thread(_background, request, await store.events(request.run)))
 
 
-def _context(request: Request, journal: Sequence[e.Event]) -> Context:
+def _background(request: Request, journal: Sequence[e.Event]) -> Background:
     asked = (
         n for n, each in enumerate(journal) if isinstance(each, e.Requested) and each.request.id == request.id
     )
@@ -100,4 +100,4 @@ def _context(request: Request, journal: Sequence[e.Event]) -> Context:
         for each in journal
         if isinstance(each, e.Decided) and each.request == request.id
     )
-    return Context(task, earlier[-EARLIER:], said, len(turns), next(ends, None))
+    return Background(task, earlier[-EARLIER:], said, len(turns), next(ends, None))

@@ -3,43 +3,43 @@
 import asyncio
 import sys
 import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from typing import get_args
 
 import msgspec
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
 from treadle.core import events as e
 from treadle.core import words
 from treadle.core.calls import derive_id
-from treadle.core.errors import ConfigError, NotFound, TreadleError
+from treadle.core.errors import ConfigError, NotFound
 from treadle.core.outcomes import Waiting
 from treadle.core.ports.store import Query
 from treadle.core.summary import Summary
-from treadle.harness.following import Updates
 from treadle.replay.export import dumps
 from treadle.replay.fork import opening
 from treadle.replay.sent import request_of
 from treadle.runtime.host import Update
 from treadle.server.console import inbox
 from treadle.server.console.page import run_page, standalone, summaries_of
-from treadle.server.console.standing import NAMES
 from treadle.server.console.transcript import text_in
 from treadle.server.console.visit import Visit
+from treadle.server.shapes import OutcomeName
+from treadle.server.web import frames_of, streamed
 
 PAGE = 50  # runs
 TEXT_PAGE = 100_000  # characters
+OUTCOMES = get_args(OutcomeName)
 
 
 async def listing(visit: Visit) -> Response:
     page, caller = visit.number("page"), visit.caller
     chosen = {name: visit.query(name) or None for name in ("agent", "outcome", "search")}
-    if chosen["outcome"] not in (None, *NAMES):
-        raise ConfigError(f"There is no such outcome. Choose from {', '.join(NAMES)}.")
+    if chosen["outcome"] not in (None, *OUTCOMES):
+        raise ConfigError(f"There is no such outcome. Choose from {', '.join(OUTCOMES)}.")
     query = Query(
         chosen["agent"], chosen["outcome"], chosen["search"], limit=PAGE + 1, offset=(page - 1) * PAGE
     )
-    found = await visit.harness.runs(query, caller=caller)
+    found = await visit.operations.runs(query)
     served = [name for name in visit.harness.roster.agents if caller.may("read", name)]
     return await visit.page(
         "runs.html",
@@ -48,7 +48,7 @@ async def listing(visit: Visit) -> Response:
         runs=found[:PAGE],
         chosen=chosen,
         agents=sorted({*served, *(each.agent for each in found), query.agent or ""} - {""}),
-        outcomes=NAMES,
+        outcomes=OUTCOMES,
         page=page,
         more=len(found) > PAGE,
     )
@@ -60,7 +60,7 @@ async def one(visit: Visit) -> Response:
     tree = [summary, *await store.descendants(summary.run)]
     requests = await inbox.still_open(visit, [request for each in tree for request in each.requests])
     may_read = visit.caller.may("read", root.agent)
-    deliveries = await harness.deliveries(run=summary.run, caller=visit.caller) if may_read else []
+    deliveries = await visit.operations.deliveries(run=summary.run) if may_read else []
     moved = [(each.updated, each.turns, type(each.outcome)) for each in tree]
     if visit.has(version := await visit.version(moved, driven, [each.id for each in requests], deliveries)):
         return Response(status_code=304)
@@ -80,19 +80,8 @@ async def one(visit: Visit) -> Response:
 
 async def live(visit: Visit) -> Response:
     """The reply as it arrives, and a word whenever the page should be fetched again."""
-    updates = await visit.harness.follow(
-        visit.path("run"), visit.number("after"), stay=True, caller=visit.caller
-    )
-    return StreamingResponse(
-        _frames(updates), media_type="text/event-stream", headers={"x-accel-buffering": "no"}
-    )
-
-
-async def _frames(updates: Updates) -> AsyncIterator[bytes]:
-    async with aclosing(updates):
-        with suppress(TreadleError):
-            async for update in updates:
-                yield b"data: %b\n\n" % msgspec.json.encode(_news(update)) if update else b": alive\n\n"
+    updates = await visit.operations.follow(visit.path("run"), visit.number("after"), stay=True)
+    return streamed(frames_of(updates, lambda update: b"data: %b\n\n" % msgspec.json.encode(_news(update))))
 
 
 def _news(update: Update) -> tuple[str, str]:
@@ -138,24 +127,24 @@ async def export(visit: Visit) -> Response:
 
 async def send(visit: Visit) -> Response:
     text, key = visit.text("text", "Write a message first."), visit.text("once") or None
-    run = await visit.harness.send(visit.path("run"), text, key=key, caller=visit.caller)
+    run = await visit.operations.send(visit.path("run"), text, key=key)
     return visit.redirect("runs", run, did="send")
 
 
 async def cancel(visit: Visit) -> Response:
-    return visit.redirect("runs", (await visit.harness.cancel(visit.path("run"), caller=visit.caller)).run)
+    return visit.redirect("runs", (await visit.operations.cancel(visit.path("run"))).run)
 
 
 async def fork(visit: Visit) -> Response:
     store, old = visit.harness.store, await _summary(visit)
     new = derive_id(old.root, visit.caller.name, visit.text("once") or visit.once(), length=16)
     journal = opening(await store.events(old.root), visit.number("turn"), visit.text("text") or None, new)
-    run = await visit.harness.adopt(journal, caller=visit.caller)
+    run = await visit.operations.adopt(journal)
     return visit.redirect("runs", run, did="fork")
 
 
 async def _summary(visit: Visit) -> Summary:
-    return await visit.harness.inspect(visit.path("run"), caller=visit.caller)
+    return await visit.operations.inspect(visit.path("run"))
 
 
 async def _paged(

@@ -6,8 +6,6 @@ from treadle.core.outcomes import Done, Waiting
 from treadle.core.summary import Summary
 from treadle.core.text import shorten
 
-NAMES = ("running", "waiting", "done", "failed", "incomplete", "limit", "refused", "cancelled")
-
 _REASONS = {
     ("failed", "model_error"): "The model could not be used",
     ("failed", "auth"): "The provider did not accept the key",

@@ -13,7 +13,8 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from treadle.core.calls import derive_id
 from treadle.core.errors import ConfigError
 from treadle.harness.access import Caller
-from treadle.harness.operations import Harness
+from treadle.harness.lifetime import Harness
+from treadle.harness.operations import Operations
 from treadle.server.console import guard
 from treadle.server.console.render import asset, render
 
@@ -42,6 +43,10 @@ class Visit:
     caller: Caller = NOBODY
     form: dict[str, str] = field(default_factory=dict)
     waiting: int = 0  # open requests
+
+    @property
+    def operations(self) -> Operations:
+        return Operations(self.harness, self.caller)
 
     @property
     def form_key(self) -> str:
@@ -92,7 +97,7 @@ class Visit:
     async def version(self, *facts: object) -> str:
         """Of a page that shows these facts. It changes when they do."""
         if self.caller.may("read") or self.caller.may("decide"):
-            self.waiting = len(await self.harness.inbox(MOST_COUNTED, caller=self.caller))
+            self.waiting = len(await self.operations.inbox(MOST_COUNTED))
         return f'"{derive_id(self.waiting, *facts)}"'
 
     def has(self, version: str) -> bool:

@@ -1,6 +1,6 @@
 """AG-UI, for web front ends. A thread is one run, and each request streams a stretch of its journal."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from ag_ui import core as ag
 from ag_ui.encoder import EventEncoder
 from pydantic import ValidationError
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
 from treadle.core.calls import derive_id
 from treadle.core.errors import ConfigError, NotFound, TreadleError
@@ -17,21 +17,22 @@ from treadle.core.messages import Content, Text
 from treadle.core.outcomes import Decision, Request, Waiting
 from treadle.harness.access import Caller
 from treadle.harness.following import Updates
-from treadle.harness.operations import Harness
+from treadle.harness.lifetime import Harness
+from treadle.harness.operations import Operations
 from treadle.runtime.agent import Agent
 from treadle.server.protocols import forms
 from treadle.server.protocols.agui_events import Teller
 from treadle.server.protocols.attachments import attached
-from treadle.server.protocols.desks import ServiceDesk
-from treadle.server.web import status_of
+from treadle.server.protocols.service_desk import ServiceDesk
+from treadle.server.web import ALIVE, status_of, streamed
 from treadle.stores import requests
 
 
 async def respond(harness: Harness, caller: Caller, agent: Agent[Any], body: bytes) -> Response:
     """Whatever is refused is refused with an HTTP status, before the stream begins."""
-    given, desk = _parsed(body), ServiceDesk(harness, caller)
+    given, operations, desk = _parsed(body), Operations(harness, caller), ServiceDesk(harness, caller)
     conversation = f"ag-ui:{given.thread_id}"
-    run = harness.run_of(agent.name, conversation, caller=caller)
+    run = operations.run_of(agent.name, conversation)
     try:
         journal = await harness.store.events(run)
     except NotFound:
@@ -44,11 +45,9 @@ async def respond(harness: Harness, caller: Caller, agent: Agent[Any], body: byt
         await desk.decide(request, decision)
     if isinstance(last, ag.UserMessage):
         key = derive_id(conversation, last.id, length=32)  # a message that is sent again is heard once
-        await harness.start(agent.name, _content(last), key=key, conversation=conversation, caller=caller)
-    updates = await harness.follow(run, seen, caller=caller)
-    frames = _frames(desk, run, updates, Teller(given, run, agent, desk.may_decide(agent)))
-    headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
-    return StreamingResponse(frames, media_type=EventEncoder().get_content_type(), headers=headers)
+        await operations.start(agent.name, _content(last), key=key, conversation=conversation)
+    updates = await operations.follow(run, seen)
+    return streamed(_frames(desk, run, updates, Teller(given, run, agent, desk.may_decide(agent))))
 
 
 def _parsed(body: bytes) -> ag.RunAgentInput:
@@ -106,14 +105,17 @@ def _content(message: ag.UserMessage) -> list[Content]:
     return content
 
 
-async def _frames(desk: ServiceDesk, run: str, updates: Updates, teller: Teller) -> AsyncIterator[str]:
-    encode = EventEncoder().encode
+async def _frames(desk: ServiceDesk, run: str, updates: Updates, teller: Teller) -> AsyncIterator[bytes]:
     async with desk.attending(run), aclosing(updates):
-        yield encode(teller.opening())
+        yield _encoded([teller.opening()])
         try:
             async for update in updates:
-                yield ": alive\n\n" if update is None else "".join(map(encode, teller.events(update.event)))
+                yield ALIVE if update is None else _encoded(teller.events(update.event))
             ending = teller.ending(await desk.outcome(run))
         except TreadleError as error:
             ending = iter([ag.RunErrorEvent(message=str(error), code=status_of(error)[1])])
-    yield "".join(map(encode, ending))
+    yield _encoded(ending)
+
+
+def _encoded(events: Iterable[ag.BaseEvent]) -> bytes:
+    return "".join(map(EventEncoder().encode, events)).encode()

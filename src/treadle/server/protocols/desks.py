@@ -1,27 +1,21 @@
-"""Where a protocol's runs are driven: in this process, or by a service on behalf of one caller."""
+"""Where a protocol's runs are driven: in this process, or by a service (`service_desk.py`)."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Protocol
 
 import anyio
 
-from treadle.core.errors import AlreadyDecided, ConfigError, Expired, NotFound, RunBusy, TreadleError
+from treadle.core.errors import AlreadyDecided, ConfigError, Expired, NotFound, RunBusy
 from treadle.core.events import Stopped
-from treadle.core.outcomes import Decision, Outcome, Request, Waiting
+from treadle.core.outcomes import Decision, Outcome, Request
 from treadle.core.summary import Summary
-from treadle.harness.errors import Unavailable
 from treadle.runtime import launch
 from treadle.runtime.agent import Agent
 from treadle.runtime.host import Ask, Host, Update
 from treadle.runtime.prompts import Prompt, content_of
 from treadle.runtime.runs import Runs
-from treadle.stores import glances
-
-if TYPE_CHECKING:
-    from treadle.harness.access import Caller
-    from treadle.harness.operations import Harness
 
 Show = Callable[[Update], Awaitable[None]]
 
@@ -111,73 +105,3 @@ async def _running(work: Coroutine[Any, Any, Outcome[Any]]) -> AsyncIterator["as
         if task.cancel():
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([task])
-
-
-class ServiceDesk:
-    """Everything goes through the service, so the caller's scopes and the agent's admission hold."""
-
-    def __init__(self, harness: "Harness", caller: "Caller") -> None:
-        self._harness, self._caller = harness, caller
-
-    @property
-    def agents(self) -> Mapping[str, Agent[Any]]:
-        served = self._harness.roster.agents
-        return {name: agent for name, agent in served.items() if self._caller.may("start", name)}
-
-    def may_decide(self, agent: Agent[Any]) -> bool:
-        return self._caller.may("decide", agent.name)
-
-    async def summary(self, run: str) -> Summary:
-        return await self._harness.run(run, caller=self._caller)
-
-    async def decide(self, request: Request, decision: Decision) -> None:
-        with suppress(AlreadyDecided, Expired):
-            await self._harness.decide(request.id, decision, caller=self._caller)
-
-    async def work(
-        self, agent: Agent[Any], run: str | None, prompt: Prompt | None, show: Show, ask: Ask | None
-    ) -> Outcome[Any]:
-        harness, caller = self._harness, self._caller
-        seen = 0 if run is None else len(await harness.store.events(run))
-        if run is None:
-            run = await harness.start(agent.name, prompt or "", caller=caller)
-        elif prompt is not None:
-            await harness.send(run, prompt, caller=caller)
-        async with self.attending(run):
-            while True:
-                async with aclosing(await harness.follow(run, seen, caller=caller)) as updates:
-                    async for update in updates:
-                        if update is not None:
-                            seen = update.seq or seen
-                            await show(update)
-                if (outcome := await self.outcome(run)) is None:
-                    continue
-                if not isinstance(outcome, Waiting) or ask is None or not await self._ask(outcome, ask):
-                    return outcome
-
-    async def _ask(self, outcome: Waiting, ask: Ask) -> bool:
-        for request in outcome.requests:
-            if (decision := await ask(request)) is not None:
-                await self.decide(request, decision)
-                return True
-        return False
-
-    async def outcome(self, run: str) -> Outcome[Any] | None:
-        """None if the run has been taken up again."""
-        if self._harness.host.leaving:  # an outcome with mail behind it answers an earlier message
-            _, resting = await self._harness.store.database.read(lambda link: glances.standing(link, run))
-            if not resting:
-                raise Unavailable(f"The service is stopping. Run {run} goes on when it is back.")
-        return (await self.summary(run)).outcome
-
-    @asynccontextmanager
-    async def attending(self, run: str) -> AsyncIterator[None]:
-        """A client that hangs up has pressed stop. One whose service goes down has not."""
-        try:
-            yield
-        except (asyncio.CancelledError, GeneratorExit):
-            if not self._harness.host.leaving:
-                with anyio.CancelScope(shield=True), suppress(TreadleError):
-                    if (await self.summary(run)).outcome is None:  # a request stays open for the inbox
-                        await self._harness.cancel(run, caller=self._caller)
-            raise

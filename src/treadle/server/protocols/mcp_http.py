@@ -9,9 +9,9 @@ from starlette.types import Receive, Scope, Send
 
 from treadle.harness.access import Caller
 from treadle.harness.errors import Unavailable
-from treadle.harness.operations import Harness
-from treadle.server.protocols.desks import ServiceDesk
+from treadle.harness.lifetime import Harness
 from treadle.server.protocols.mcp_server import server_for
+from treadle.server.protocols.service_desk import ServiceDesk
 from treadle.server.web import LARGEST_BODY
 
 MOST_SESSIONS = 1000  # of one token
