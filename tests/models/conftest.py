@@ -1,14 +1,5 @@
 import pytest
-from support.wire import MODELS, Wire
-
-
-@pytest.fixture
-def wire(monkeypatch):
-    """A scripted server that every provider's variables point at."""
-    with Wire() as server:
-        for name, value in server.env.items():
-            monkeypatch.setenv(name, value)
-        yield server
+from support.wire import MODELS
 
 
 @pytest.fixture(params=MODELS.values(), ids=MODELS)
@@ -19,3 +10,9 @@ def model(request):
 @pytest.fixture
 def once(monkeypatch):
     monkeypatch.setenv("TREADLE_RETRIES", "0")
+
+
+@pytest.fixture
+def whole_bodies(monkeypatch):
+    """A connection is used again only if its body ends in time, and a busy server's may not."""
+    monkeypatch.setattr("treadle.models.http.route._DRAIN", 60)

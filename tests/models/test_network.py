@@ -7,7 +7,6 @@ import ssl
 import time
 import warnings
 
-import aiohttp  # noqa: F401 (it reads SSL_CERT_FILE once, which must be before a test sets it)
 import pytest
 import trustme
 from support.wire import KEY, MODELS, Wire, error, say
@@ -80,6 +79,27 @@ async def test_a_proxy_is_used_unless_excluded_and_never_sees_the_key(tls, tunne
     assert KEY.encode() not in head
 
 
+async def test_a_certificate_for_another_name_is_refused_also_inside_a_tunnel(tls, tunnel, monkeypatch):
+    for proxy in ("", tunnel[0]):
+        monkeypatch.setenv("HTTPS_PROXY", proxy)
+        with pytest.raises(ModelError, match=r"not trusted \(Hostname mismatch"):
+            await ask(CHAT, base_url=tls.url.replace("127.0.0.1", "localhost"))
+    assert (len(tunnel[1]), tls.seen) == (1, [])
+
+
+async def test_a_proxy_that_refuses_says_so(tls, once, monkeypatch):
+    async def refuse(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 407 Who are you\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(refuse, "127.0.0.1", 0) as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+        with pytest.raises(ModelError, match=r"proxy refused.*HTTP 407"):
+            await ask(CHAT, base_url=tls.url)
+    assert tls.seen == []
+
+
 async def test_plain_http_goes_through_its_proxy(wire, monkeypatch):
     with Wire(["55"]) as proxy:
         monkeypatch.setenv("HTTP_PROXY", proxy.origin)
@@ -137,7 +157,7 @@ async def test_a_stream_may_outlast_the_idle_timeout_and_a_stalled_loop_is_not_s
     assert reply.text == "5555"
 
 
-async def test_runs_share_connections_and_leave_nothing_open(wire):
+async def test_runs_share_connections_and_leave_nothing_open(wire, whole_bodies):
     wire.add("1", "2", say("never", cut="hang"))
     gc.collect()
     with warnings.catch_warnings(record=True) as caught:

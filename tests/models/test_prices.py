@@ -101,7 +101,7 @@ def test_a_price_that_is_no_price_is_refused(value):
 def test_the_price_library_is_loaded_only_for_a_new_model_that_it_may_know(tmp_path):
     def loads(model):
         code = (
-            "import sys; from treadle.models import connect; assert 'aiohttp' not in sys.modules;"
+            "import sys; from treadle.models import connect; assert 'yarl' not in sys.modules;"
             f"print(connect(['openai-chat:{model}'], base_url='http://127.0.0.1:1').priced,"
             "'pydantic' in sys.modules)"
         )

@@ -13,7 +13,7 @@ from support.wire_views import answered, ask, question
 
 from treadle.core.errors import ModelError
 from treadle.core.messages import Opaque, Settings, Thought
-from treadle.models import sse
+from treadle.models.http import sse
 from treadle.models.wires import anthropic, chat, gemini, responses
 from treadle.models.wires.wire import Target
 

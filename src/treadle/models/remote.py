@@ -15,7 +15,7 @@ from treadle.models.wires.wire import Target, Wire
 
 class Remote:
     def __init__(self, target: Target, endpoint: Endpoint, wire: Wire) -> None:
-        from treadle.models.http import Route  # commands that only read the journal never load aiohttp
+        from treadle.models.http.route import Route  # commands that only read the journal never load it
 
         self.name = target.name
         self.target, self.endpoint, self._wire = target, endpoint, wire

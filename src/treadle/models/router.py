@@ -10,7 +10,8 @@ from treadle.core.errors import ModelError, TreadleError
 from treadle.core.events import Retrying
 from treadle.core.messages import Reply, Usage, View
 from treadle.core.ports.model import Emit, Model
-from treadle.models import pool, retry
+from treadle.models import retry
+from treadle.models.http import pool
 from treadle.models.prices import Price
 from treadle.models.providers import number
 from treadle.models.remote import Remote

@@ -1,0 +1,146 @@
+"""HTTP itself, against a server that sends exactly the bytes that a test gives it."""
+
+import asyncio
+import gzip
+import socket
+from contextlib import asynccontextmanager
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.wire import MODELS
+from support.wire_views import ask
+
+from treadle.core.errors import ModelError
+from treadle.models import connect
+from treadle.models.http.response import Response
+
+CHAT = MODELS["chat"]
+BODY = b'data: {"choices": [{"delta": {"content": "55"}, "finish_reason": "stop"}]}\n\ndata: [DONE]\n\n'
+OK = b"HTTP/1.1 200 OK\r\n"
+SIZED = OK + b"Content-Length: %d\r\n\r\n%b" % (len(BODY), BODY)
+CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n9;a=b\r\n%b\r\n%x\r\n%b\r\n0\r\nA: b\r\n\r\n" % (
+    BODY[:9],
+    len(BODY) - 9,
+    BODY[9:],
+)
+FORMS = {
+    "a stated length": SIZED,
+    "chunks with extensions and trailers": CHUNKED,
+    "no stated length": b"HTTP/1.0 200 OK\r\n\r\n" + BODY,
+    "an interim response first": b"HTTP/1.1 103 Hints\r\nContent-Encoding: br\r\n\r\n" + SIZED,
+    "bare line feeds": SIZED.replace(b"\r\n", b"\n"),
+    "a header that is not ASCII": SIZED.replace(OK, OK + b"Server: caf\xe9\r\n"),
+}
+
+
+@asynccontextmanager
+async def sending(data, *, close=True):
+    """Yields the base URL, and for each connection the heads of its requests."""
+    seen, tasks = [], []
+
+    async def serve(reader, writer):
+        tasks.append(asyncio.current_task())
+        seen.append(heads := [])
+        try:
+            while not (heads and close):
+                heads.append(await reader.readuntil(b"\r\n\r\n"))
+                await reader.readuntil(b"]}")
+                writer.write(data)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", seen
+        await asyncio.gather(*tasks)
+
+
+@pytest.mark.parametrize("form", FORMS)
+async def test_each_form_of_response_is_read(form, once):
+    async with sending(FORMS[form]) as (url, _):
+        assert (await ask(CHAT, base_url=url)).text == "55"
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.sampled_from(sorted(FORMS)), st.lists(st.integers(1, 40), min_size=1, max_size=8))
+def test_a_response_reads_the_same_wherever_it_is_split(form, sizes):
+    data, response = FORMS[form], Response()
+    while data:
+        sizes.append(size := sizes.pop(0))
+        response.feed(data[:size])
+        data = data[size:]
+    response.end()
+    assert (response.status, response.complete, b"".join(response.pieces)) == (200, True, BODY)
+    assert "content-encoding" not in response.headers
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.sampled_from(sorted(FORMS)), st.integers(0, 150), st.integers(0, 5), st.binary(max_size=8))
+def test_a_damaged_response_is_read_or_is_a_broken_connection(form, place, lost, junk):
+    data, response = FORMS[form][:place] + junk + FORMS[form][place + lost :], Response()
+    try:
+        response.feed(data)
+    except OSError:
+        assert not response.complete
+    assert response.complete or not response.reusable
+    assert len(b"".join(response.pieces)) < len(data)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "broke before the reply was complete"),
+        (SIZED[:-40], "broke before the reply was complete"),
+        (CHUNKED[:-40], "broke before the reply was complete"),
+        (OK + b"Transfer-Encoding: chunked\r\n\r\nzz\r\n", "broke before the reply was complete"),
+        (b"SSH-2.0-OpenSSH_9.6\r\n", "did not answer in HTTP"),
+        (b"HTTP/1.1 101 Switching\r\nConnection: upgrade\r\nUpgrade: h2c\r\n\r\n", "did not answer in HTTP"),
+        (OK + b"A: " + b"b" * 2**21, "did not answer in HTTP"),
+        (OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(BODY), r"compressed \(gzip\)"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else len(value),
+)
+async def test_a_faulty_response_is_an_error_that_says_how(data, message, once):
+    async with sending(data) as (url, _):
+        with pytest.raises(ModelError, match=message):
+            await ask(CHAT, base_url=url)
+
+
+@pytest.mark.parametrize(
+    ("data", "requests"),
+    [
+        (SIZED, [2]),
+        (CHUNKED, [2]),
+        (SIZED.replace(OK, OK + b"Connection: close\r\n"), [1, 1]),
+        (SIZED + SIZED.replace(b"55", b"66"), [1, 1]),
+        (SIZED + b"junk", [1, 1]),
+    ],
+    ids=["sized", "chunked", "told to close", "an answer too many", "junk"],
+)
+async def test_a_connection_is_used_again_only_after_a_clean_exchange(data, requests, once):
+    async with sending(data, close=False) as (url, seen), connect([CHAT], base_url=url):
+        assert [(await ask(CHAT, base_url=url)).text for _ in range(2)] == ["55", "55"]
+    assert list(map(len, seen)) == requests
+
+
+async def test_a_connection_that_the_server_dropped_is_replaced(wire):
+    async with sending(SIZED) as (url, seen), connect([CHAT], base_url=url):
+        assert [(await ask(CHAT, base_url=url)).text for _ in range(2)] == ["55", "55"]
+    assert list(map(len, seen)) == [1, 1]
+
+
+async def test_an_address_is_escaped_and_its_password_goes_only_in_a_header(once, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    async with sending(SIZED) as (url, seen):
+        await ask(CHAT, base_url=url.replace("//", "//me:p%40w@") + "/café%0D%0A/v1?v=1")
+    first, *fields = seen[0][0].decode().split("\r\n")
+    assert first == "POST /caf%C3%A9%0D%0A/v1/chat/completions?v=1 HTTP/1.1"
+    assert {f"Host: {url.removeprefix('http://')}", "Authorization: Basic bWU6cEB3"} <= set(fields)
+
+
+async def test_a_name_with_no_server_behind_it_says_that_it_refused(once):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(ModelError, match="connection refused|within"):  # macOS drops the attempt
+            await ask(CHAT, base_url=f"http://localhost:{unused.getsockname()[1]}")
