@@ -18,6 +18,7 @@ P = ParamSpec("P")
 
 PATIENCE = 8.0  # seconds for an orderly stop: longer than the driver gives a cancelled tool
 ECHO = 0.5  # a launcher such as `uv run` may pass on the signal that the terminal also sent us
+_WAKE = 0.5  # seconds
 
 _undo: list[Callable[[], None]] = []
 
@@ -60,10 +61,17 @@ def cancelling(task: "asyncio.Task[Any]", *signals: signal.Signals) -> Iterator[
         elif time.monotonic() - came[0][0] > ECHO:
             _abandon()
 
+    def wake() -> None:
+        """A signal that comes just as the loop begins to wait is handled only when that wait ends."""
+        nonlocal waking
+        waking = task.get_loop().call_later(_WAKE, wake)
+
+    waking = task.get_loop().call_later(_WAKE, wake)
     before = [(each, signal.signal(each, handle)) for each in signals]
     try:
         yield
     finally:
+        waking.cancel()
         for each, handler in before:
             signal.signal(each, handler)
         for _, timer in came:
