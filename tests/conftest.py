@@ -1,13 +1,20 @@
 import os
+import time
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 from support.wire import Wire
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of whichever of our modules are loaded, so a test's examples would
+# depend on what its worker ran before. It has no setting for that.
+assert hasattr(providers, "is_local_module_file")
+providers.is_local_module_file = lambda path: False
 
 PROVIDERS = (
     "ANTHROPIC_",
@@ -37,12 +44,30 @@ def own_environment(request, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def wire(own_environment, monkeypatch):
-    with Wire() as wire:
-        for name, value in wire.env.items():
+def use_wire(own_environment, monkeypatch):
+    """`use_wire(Wire(script))` serves until the test ends, and every provider's variables point at it."""
+
+    def use(wire, **variables):
+        stack.enter_context(wire)
+        for name, value in (wire.env | variables).items():
             monkeypatch.setenv(name, value)
-        yield wire
+        return wire
+
+    with ExitStack() as stack:
+        yield use
+
+
+@pytest.fixture
+def wire(use_wire):
+    yield (wire := use_wire(Wire()))
     assert not wire.rejected
+
+
+@pytest.fixture
+def one_day():
+    """Daily sums start again at midnight UTC, so a test that is just short of it starts after it."""
+    if (left := 86400 - time.time() % 86400) < 60:
+        time.sleep(left + 1)
 
 
 @pytest.fixture

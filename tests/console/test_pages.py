@@ -150,7 +150,7 @@ def test_bad_input_is_explained_and_what_was_written_is_kept(owner):
         assert (response.status_code, said in words(response)) == (status, True), said
 
 
-def test_a_fork_does_not_deliver_or_spend_its_past_again(tmp_path):
+def test_a_fork_does_not_deliver_or_spend_its_past_again(one_day, tmp_path):
     front = "price: {input: 1000, output: 0}\ndeliver: [{file: 'out/{id}.md'}]"
     (tmp_path / "clerk.md").write_text(f"---\n{front}\n---\n")
     script = [say(text, usage=(1000, 1)) for text in ("First.", "Second.")]

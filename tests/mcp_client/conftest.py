@@ -14,6 +14,15 @@ def own_home(tmp_path_factory, monkeypatch):
     monkeypatch.setattr("platformdirs.user_data_path", lambda name, **_: home / name)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def patience():
+    """On a busy machine the SDK would try the old handshake on a current server, and a listing come late."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mcp.client.session.DISCOVER_TIMEOUT_SECONDS", 50)
+        patch.setattr("treadle.tools.mcp.link._SETTLE_TIME", 50)
+        yield
+
+
 @pytest.fixture
 def person(monkeypatch):
     """Somebody at a terminal, whose browser agrees to every sign-in. Yields the pages that it opened."""

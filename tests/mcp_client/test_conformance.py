@@ -89,11 +89,7 @@ def failures(checks):
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("suite", SUITES)
-async def test_the_conformance_suite_passes_but_for_the_documented_exceptions(
-    suite, person, tmp_path, monkeypatch
-):
-    # On a busy machine the SDK would give up on discovery, and try the old handshake on a current server.
-    monkeypatch.setattr("mcp.client.session.DISCOVER_TIMEOUT_SECONDS", 50)
+async def test_the_conformance_suite_passes_but_for_the_documented_exceptions(suite, person, tmp_path):
     package, selection, count, exceptions = SUITES[suite]
     played, crashes, one_at_a_time = {}, [], asyncio.Lock()
 

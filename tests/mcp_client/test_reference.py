@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 from mcp_client.kit import Caller, installed, node, opened, text, tool, until, use
+from support.ports import reserved_port
 
 from treadle.core.messages import Media, text_of
 
@@ -15,14 +16,18 @@ EVERYTHING = "@modelcontextprotocol/server-everything/dist/index.js"
 FILESYSTEM = "@modelcontextprotocol/server-filesystem/dist/index.js"
 
 
+@pytest.fixture
+def port():
+    with reserved_port() as port:
+        yield port
+
+
 @pytest.fixture(params=["stdio", "streamableHttp", "sse"])
-async def everything(request, tmp_path):
+async def everything(request, tmp_path, port):
     launch = node(EVERYTHING, request.param)
     if request.param == "stdio":
         yield launch
         return
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     # It takes only a port, and would listen on every interface.
     (tmp_path / "loopback.cjs").write_text(
         "const server = require('net').Server.prototype, listen = server.listen;"

@@ -126,7 +126,7 @@ async def test_signatures_go_back_only_to_their_maker(wire, first, model):
     assert len(wire.seen[1].messages[1].signatures) == (model == first)
 
 
-async def test_each_request_extends_the_last_over_one_connection(wire, model):
+async def test_each_request_extends_the_last_over_one_connection(wire, model, whole_bodies):
     wire.add(*[call("add", a=n, b=1).but(thought="Next.") for n in range(4)])
     view = question()
     async with connect([model]) as router:

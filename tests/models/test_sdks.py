@@ -117,7 +117,9 @@ arguments = st.sampled_from(
     ["{}", "", '{"a": 1', "[1]", "null", '{"a": NaN}', '{"a": "\\ud83d"}', "[" * 5000]
 )
 ids = st.sampled_from(["call_", "functions.add:", "x" * 90, "ü "])
-speech = st.builds(Text, texts) | st.builds(Thought, texts) | st.just(Opaque("other", '{"type": "secret"}'))
+speech = (
+    st.builds(Text, texts) | st.builds(Thought, texts) | st.just(Opaque("other", '{"type": "for its maker"}'))
+)
 
 
 @st.composite
@@ -150,7 +152,7 @@ def test_any_valid_view_gives_a_valid_request(name, wire, view):
         raw_request(name, replace(view, messages=view.messages[:end]))
     data = raw_request(name, view)
     assert data == raw_request(name, replace(view, memo={}))
-    assert b"secret" not in data
+    assert b"for its maker" not in data
     check(wire, data)
     path = f"/models/{name.partition(':')[2]}:streamGenerateContent"
     read(Seen(wire, path, {"anthropic-version": ""}, data, json.loads(data)))

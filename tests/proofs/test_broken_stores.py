@@ -1,6 +1,7 @@
 """When the journal cannot be written, the error is clear and no tool runs unrecorded."""
 
 import os
+import random
 import resource
 import signal
 import sqlite3
@@ -52,7 +53,7 @@ async def test_a_disk_that_fills_stops_the_run_before_its_next_effect(tmp_path):
 
 
 def corrupt(path):
-    path.write_bytes(path.read_bytes()[:100] + os.urandom(50_000))
+    path.write_bytes(path.read_bytes()[:100] + random.Random(0).randbytes(50_000))
 
 
 def newer(path):

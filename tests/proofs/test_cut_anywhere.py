@@ -170,41 +170,37 @@ def count(journals, kind):
 
 
 @pytest.mark.parametrize(("name", "wire_name"), list(zip(SCENARIOS, cycle(MODELS))))
-async def test_a_run_resumes_from_any_event(name, wire_name, monkeypatch):
+async def test_a_run_resumes_from_any_event(name, wire_name, use_wire):
     root, scripts, expected = SCENARIOS[name]
-    with Wire(scripted(scripts)) as wire:
-        for key, value in (wire.env | {"TREADLE_MODEL": MODELS[wire_name]}).items():
-            monkeypatch.setenv(key, value)
-        updates = []
+    wire = use_wire(Wire(scripted(scripts)), TREADLE_MODEL=MODELS[wire_name])
+    updates = []
+    effects.clear()
+    whole = await finish(root, await root.run("Go.", watch=updates.append), None, watch=updates.append)
+    all_effects, all_journals = set(effects), await open_store().journals(whole.run)
+    assert whole.name == expected
+    assert all_effects
+
+    journals = defaultdict(list)
+    for update in (update for update in updates if update.seq):
+        journals[update.run].append(update.event)
+        if count(journals, e.Said) < len(journals):
+            continue  # a run is stored together with its first message
+        store = SqlStore(SQLite(None))
+        for journal in journals.values():
+            await store.create(journal, summarise(fold(journal)))
+        started = {(run, x.call) for run in journals for x in journals[run] if isinstance(x, e.CallStarted)}
         effects.clear()
-        whole = await finish(root, await root.run("Go.", watch=updates.append), None, watch=updates.append)
-        all_effects, all_journals = set(effects), await open_store().journals(whole.run)
-        assert whole.name == expected
-        assert all_effects
+        wire.seen.clear()
 
-        journals = defaultdict(list)
-        for update in (update for update in updates if update.seq):
-            journals[update.run].append(update.event)
-            if count(journals, e.Said) < len(journals):
-                continue  # a run is stored together with its first message
-            store = SqlStore(SQLite(None))
-            for journal in journals.values():
-                await store.create(journal, summarise(fold(journal)))
-            started = {
-                (run, x.call) for run in journals for x in journals[run] if isinstance(x, e.CallStarted)
-            }
-            effects.clear()
-            wire.seen.clear()
+        first = await root.resume(whole.run, store=store)
+        spent = tokens(await store.journals(whole.run))
+        resumed = await finish(root, first, store)
 
-            first = await root.resume(whole.run, store=store)
-            spent = tokens(await store.journals(whole.run))
-            resumed = await finish(root, first, store)
-
-            store.close()
-            where = f"cut after {update.agent}'s {update.event}"
-            assert essence(resumed) == essence(whole), where
-            assert effects == dict.fromkeys(all_effects - started, 1), where
-            turns = [seen for seen in wire.seen if seen.system.startswith("You are") and seen.may_call]
-            assert len(turns) == count(all_journals, e.Replied) - count(journals, e.Replied), where
-            assert wire.rejected == [], where
-            assert first.usage.tokens == spent, where
+        store.close()
+        where = f"cut after {update.agent}'s {update.event}"
+        assert essence(resumed) == essence(whole), where
+        assert effects == dict.fromkeys(all_effects - started, 1), where
+        turns = [seen for seen in wire.seen if seen.system.startswith("You are") and seen.may_call]
+        assert len(turns) == count(all_journals, e.Replied) - count(journals, e.Replied), where
+        assert wire.rejected == [], where
+        assert first.usage.tokens == spent, where

@@ -18,11 +18,8 @@ SEEDS = range(int(os.environ.get("SEEDS", 60)))
 
 
 @pytest.fixture
-def wire(monkeypatch):
-    with simulated_server() as wire:
-        for name, value in (wire.env | ENVIRONMENT).items():
-            monkeypatch.setenv(name, value)
-        yield wire
+def wire(use_wire):
+    return use_wire(simulated_server(), **ENVIRONMENT)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

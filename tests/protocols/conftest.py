@@ -4,9 +4,7 @@ from support.wire import Wire
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    with Wire(puppet) as wire:
-        for name, value in wire.env.items():
-            monkeypatch.setenv(name, value)
-        yield Project(tmp_path, wire)
-        assert wire.rejected == []
+def project(tmp_path, use_wire):
+    wire = use_wire(Wire(puppet))
+    yield Project(tmp_path, wire)
+    assert wire.rejected == []

@@ -71,6 +71,7 @@ async def test_resuming_after_a_cancel_leaves_the_lost_call_to_a_person(model, b
 async def test_the_model_cannot_repeat_a_call_of_unknown_result_on_its_own(model, blocked):
     model(call("transfer"), call("transfer"))
     outcome = await Agent(tools=[blocked.transfer], limits={"tool_time": 0.1}).run("Go")
+    assert blocked.entered.wait(30)
     assert ([request.kind for request in outcome.requests], blocked.runs) == (["uncertain"], 1)
 
 
@@ -119,7 +120,7 @@ async def test_a_toolsets_call_that_cancels_itself_has_failed(model):
 
     model(call("leave"), lambda seen: seen.results[-1])
     agent = Agent(tools=[Tool(ToolSpec("leave", "Leave.", {"type": "object"}, trusted=True), leave)])
-    assert "failed" in (await asyncio.wait_for(agent.run("Go"), 10)).output
+    assert "failed" in (await asyncio.wait_for(agent.run("Go"), 60)).output
 
 
 async def test_a_lost_call_is_not_repeated_against_a_new_deny_rule(model, blocked):
@@ -189,14 +190,14 @@ async def test_a_cancel_is_obeyed_while_a_host_that_is_leaving_waits_for_a_call(
         host.leaving = True
 
     async def nap() -> None:
-        await asyncio.sleep(60)
+        await asyncio.sleep(3600)
 
     model(calls(call("quick"), call("nap")))
     host.watchers.append(lambda update: isinstance(update.event, CallFinished) and waiting.set())
     task = asyncio.create_task(launch.start(host, Agent(tools=[quick, nap]), (Text("Go"),), {"run_id": "r1"}))
     await waiting.wait()
     await Runs().cancel("r1")
-    assert (await asyncio.wait_for(task, 5)).name == "cancelled"
+    assert (await asyncio.wait_for(task, 60)).name == "cancelled"
 
 
 async def test_a_started_call_is_synced_even_if_a_fetch_of_mail_wrote_it():

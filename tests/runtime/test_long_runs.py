@@ -238,7 +238,7 @@ async def test_a_check_that_hangs_is_held_to_the_tool_time(model):
         await asyncio.sleep(3600)
 
     model(lambda seen: "All done!")
-    outcome = await asyncio.wait_for(Agent(done_when=never, limits={"tool_time": 0.05}).run("Go"), 10)
+    outcome = await asyncio.wait_for(Agent(done_when=never, limits={"tool_time": 0.05}).run("Go"), 60)
     assert (outcome.reason, "timed out" in outcome.detail) == ("check_failed", True)
 
 

@@ -121,7 +121,10 @@ async def test_children_share_what_is_left_of_the_budget(model, pay):
 
 
 async def test_cancelling_stops_every_descendant_running_or_parked(model, pay):
+    napping = asyncio.Event()
+
     async def nap() -> None:
+        napping.set()
         await asyncio.sleep(60)
 
     model(
@@ -136,6 +139,7 @@ async def test_cancelling_stops_every_descendant_running_or_parked(model, pay):
     task, runs = asyncio.create_task(member("boss", agents=[member("m", agents=team)]).run("Go")), Runs()
     while not (inbox := await runs.inbox()):
         await asyncio.sleep(0.01)
+    await napping.wait()
     await runs.cancel(inbox[0].run)
     outcome = await task
     assert [each.outcome.name for each in await runs.store.descendants(outcome.run)] == ["cancelled"] * 3

@@ -5,10 +5,7 @@ from support.wire import Wire
 
 
 @pytest.fixture
-def wire(monkeypatch, tmp_path):
+def wire(use_wire, monkeypatch, tmp_path):
     """A model that does as the prompt says (see `kit.script`), and a folder to work in."""
     monkeypatch.chdir(tmp_path)
-    with Wire(script) as server:
-        for name, value in server.env.items():
-            monkeypatch.setenv(name, value)
-        yield server
+    return use_wire(Wire(script))

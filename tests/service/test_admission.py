@@ -143,7 +143,7 @@ async def test_a_full_queue_refuses_until_a_run_ends():
     await start(http)
 
 
-async def test_the_daily_cap_counts_what_runs_cost_and_starts_again_the_next_day(store, monkeypatch):
+async def test_the_daily_cap_counts_what_runs_cost_and_starts_again_the_next_day(one_day, store, monkeypatch):
     agent = Agent(price={"input": 0, "output": 1e6}, rate={"daily_cost": 1})
     http = front(agent)
     cost = (await agent.resume(await start(http))).usage.cost

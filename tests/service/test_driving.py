@@ -13,7 +13,7 @@ from treadle.runtime import launch
 pytestmark = pytest.mark.usefixtures("wire")
 
 
-async def test_concurrency_makes_runs_wait_and_a_spent_cap_refuses_those_still_waiting():
+async def test_concurrency_makes_runs_wait_and_a_spent_cap_refuses_those_still_waiting(one_day):
     inside, most, go_on = set(), [], asyncio.Event()
 
     async def hold(name: int) -> str:

@@ -9,7 +9,7 @@ import httpx2
 import pytest
 from support.service import SECRET, TOKEN, TREADLE, Process, receiver, standard, wait_for
 
-from treadle import Runs
+from treadle import Agent, Runs
 from treadle.harness.work.ownership import served
 from treadle.stores import open_store
 
@@ -127,6 +127,8 @@ def test_what_stops_a_service_from_starting_is_said_plainly(wire, tmp_path):
 
 
 def test_the_api_keeps_to_its_openapi_document(serve, tmp_path):
+    # Schemathesis asks for run "0", which would otherwise find a run only when a random id began with it.
+    Agent(name="0", review="always").run_sync("Go.", run_id="0")
     with serve("triggers: [{event: '0'}]\nname: '0'\nreview: always") as service:
         result = subprocess.run(
             [

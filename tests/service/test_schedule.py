@@ -95,6 +95,11 @@ async def test_an_agent_asks_for_its_next_run_within_its_bounds(wire):
     def wish(after, prompt="Look again."):
         return f'call schedule_next_run {{"after": "{after}", "prompt": "{prompt}"}}'
 
+    async def only_upcoming(http):
+        """A timer is removed only after its run has started."""
+        upcoming = (await http.get("/api/agents")).json()["agents"][0]["upcoming"]
+        return len(upcoming) == 1 and upcoming
+
     agent = Agent(next_run={"min": "100ms", "max": "1h", "times": 1})
     async with working(agent) as http:
         await reaches(http, await start(http, prompt=wish("2h")), "done")
@@ -103,7 +108,7 @@ async def test_an_agent_asks_for_its_next_run_within_its_bounds(wire):
         await start(http, prompt=wish("200ms"))
         again = await until(lambda: [seen for seen in wire.seen if seen.prompt.startswith("Look again.")])
         assert "schedule_next_run" not in again[0].tools
-        [later] = (await http.get("/api/agents")).json()["agents"][0]["upcoming"]
+        [later] = await until(lambda: only_upcoming(http))
         assert (later["prompt"], round((later["at"] - time.time()) / 600)) == ("Later.", 3)
     await agent.run("With no service.")
     assert "schedule_next_run" not in wire.seen[-1].tools

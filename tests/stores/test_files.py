@@ -229,7 +229,7 @@ async def test_the_loop_goes_on_while_another_process_has_the_lock(path, monkeyp
 async def test_polling_ends_when_nobody_watches(path):
     before = set(threading.enumerate())
     with open_store(path).watch("a", print), open_store(path).watch("b", print):
-        [poller] = set(threading.enumerate()) - before
+        [poller] = [each for each in set(threading.enumerate()) - before if each.name == "treadle-mail"]
 
     async def ended():
         return not poller.is_alive()

@@ -92,8 +92,9 @@ class Terminal:
         return self.process.wait(PATIENCE)
 
     def _read(self):
+        running = self.process.poll() is None  # first, since it may write its last words and then end
         if not select.select([self._master], [], [], 0.1)[0]:
-            return self.process.poll() is None
+            return running
         try:
             chunk = os.read(self._master, 65536)
         except OSError:

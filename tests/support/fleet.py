@@ -65,11 +65,13 @@ def trial(cluster, folder, runs, concurrency):
         for worker in starting:
             wait_for(lambda worker=worker: worker.logged("worker.ready"), "the workers")
 
+        fleet.see_slots()  # one from before the last worker began would count as missed once the others die
         fleet.strike("killed", first, signal.SIGKILL, runs // 4)
         fleet.strike("frozen", second, signal.SIGSTOP, runs // 4)
         os.kill(second.pid, signal.SIGCONT)
-        fleet.add(runs // 4)
+        fleet.add(runs // 4, stall=True)
         wait_for(lambda: fleet.held(second) or fleet.held(third), "work")
+        fleet.stalled = set()
         cluster.restart("immediate")
         fleet.strike("killed after the restart", third, signal.SIGKILL, runs - 3 * (runs // 4))
         return fleet.finish()
@@ -108,11 +110,12 @@ class _Fleet:
         """Signal a worker while it holds runs, and wait until others have taken them all."""
         self.add(count, stall=True)  # so that the others fill up, and it must take its share
         wait_for(lambda: {self.names[run] for run in self.held(worker)} & self.stalled, "its share")
-        kept = next(name for run in self.held(worker) if (name := self.names[run]) in self.stalled)
+        held = self.held(worker)  # before the signal, since a takeover may come at once
+        kept = next(name for run in held if (name := self.names[run]) in self.stalled)
         self.stalled = {kept}
         time.sleep(0.22)  # not a wait: it aims the signal at the moment when calls are running
+        struck = time.time()
         os.kill(worker.pid, how)
-        struck, held = time.time(), self.held(worker)
         self.stalled = set()
         wait_for(lambda: not self.held(worker), "the takeover")
 
@@ -141,12 +144,16 @@ class _Fleet:
         report.delivered = sum((self.folder / "out" / run).read_text() == "finished" for run in self.names)
         report.repeated = [name for name, count in effects.items() if count > 1]
         report.missing = sorted(set(self.names.values()) - doubted - set(effects))
-        ended = time.time()
+        self.see_slots()
+        return report
+
+    def see_slots(self):
+        """Note every slot, once the schedule has caught up with the present."""
+        report, now = self.report, time.time()
 
         def slots():
             ticks = asyncio.run(self.runs.list(agent="tick", limit=10**6))
             report.slots = [datetime.fromisoformat(tick.labels["slot"]).timestamp() for tick in ticks]
-            return max(report.slots, default=0) > ended - 2
+            return max(report.slots, default=0) > now - 2
 
         wait_for(slots, "the latest slot")
-        return report

@@ -7,7 +7,6 @@ import importlib.util
 import itertools
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from support.needs import need
+from support.ports import reserved_port
 
 PASSWORD = "s3cret-for-tests"
 
@@ -29,8 +29,8 @@ def programs():
 
 
 class Cluster:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, port):
+        self.folder, self.port = folder, port
         self._names = itertools.count()
         self._as_owner = {}
         if hasattr(os, "geteuid") and os.geteuid() == 0:  # the server refuses to run as root
@@ -53,9 +53,6 @@ class Cluster:
             "--no-locale",
             "-N",
         )
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
         with (folder / "data" / "postgresql.conf").open("a") as settings:
             # Without fsync, commits still outlive a crash of the server, though not of the machine.
             settings.write(
@@ -99,8 +96,8 @@ class Cluster:
 @contextmanager
 def running_cluster():
     # Not under pytest's folder, which only its owner may enter.
-    with tempfile.TemporaryDirectory(prefix="treadle-postgres-") as folder:
-        cluster = Cluster(Path(folder))
+    with tempfile.TemporaryDirectory(prefix="treadle-postgres-") as folder, reserved_port() as port:
+        cluster = Cluster(Path(folder), port)
         cluster.start()
         try:
             yield cluster

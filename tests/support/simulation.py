@@ -22,12 +22,18 @@ ENVIRONMENT = {"TREADLE_RETRIES": "0"}
 
 
 def simulated_server():
-    return Wire(_answer)
+    asked = Counter()
+
+    def answer(seen):
+        """Each run counts its own requests, so its replies are the same whichever sibling is quicker."""
+        task = re.sub(r"[0-9a-f]{12,}", "", seen.prompt)[:200]
+        asked[task] += 1
+        return _answer(seen, random.Random(f"{task} {asked[task]}"))
+
+    return Wire(answer)
 
 
-def _answer(seen):
-    """A function of the seed and the request's number in its run, so that a story can be told again."""
-    rng = random.Random(f"{re.sub(r'[0-9a-f]{12,}', '', seen.prompt)[:200]}{len(seen.messages)}{seen.number}")
+def _answer(seen, rng):
     if not seen.tools or not seen.may_call:
         return say("A summary.")
 

@@ -329,7 +329,11 @@ def block(a: int):
     heavy = {"pydantic", "jsonschema", "docstring_parser", "tree_sitter", "ruamel", "pathspec"}
     print(sorted(heavy & set(sys.modules)), flush=True)
     threading.Event().wait()
-asyncio.run(as_tool(block).call({"a": 1}, None))
+async def main():
+    # With no handler of its own, the loop misses a signal that comes just as it begins to wait.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, print)
+    await as_tool(block).call({"a": 1}, None)
+asyncio.run(main())
 """
     with subprocess.Popen(
         [sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.PIPE
