@@ -53,6 +53,7 @@ def cancelling(task: "asyncio.Task[Any]", *signals: signal.Signals) -> Iterator[
         yield
         return
     came: list[tuple[float, threading.Timer]] = []
+    waking: asyncio.TimerHandle
 
     def handle(*_: object) -> None:
         if not came:
@@ -66,7 +67,7 @@ def cancelling(task: "asyncio.Task[Any]", *signals: signal.Signals) -> Iterator[
         nonlocal waking
         waking = task.get_loop().call_later(_WAKE, wake)
 
-    waking = task.get_loop().call_later(_WAKE, wake)
+    wake()
     before = [(each, signal.signal(each, handle)) for each in signals]
     try:
         yield
