@@ -48,6 +48,8 @@ def test_check_says_what_a_server_offers_and_costs(mcp_config):
         ("name: a\ntols: [files]", 2, "bad.md:3"),
         ("model: antropic:x", 2, "Did you mean 'anthropic'"),
         ("limits: {cost: 1}", 2, "price"),
+        ("rate: {daily_cost: 1}", 2, "price"),
+        ("notify: [{apprise: 'slak://token'}]", 2, "Apprise cannot read"),
         ("permissions:\n  deny: shell,fetch", 2, "is not a rule"),
         ("workspace: ./nowhere", 2, "nowhere cannot be entered"),
         ("tools: [files, ./tools.py, files]", 2, "two tools named"),

@@ -17,6 +17,7 @@ from treadle.core.events import Noted
 from treadle.core.messages import ToolSpec
 from treadle.core.setup import Origin
 from treadle.core.text import shorten
+from treadle.harness.roster import Roster
 from treadle.models import Router, connect, spelling
 from treadle.runtime import launch, tree
 from treadle.runtime.driver import Driver
@@ -58,6 +59,7 @@ async def check(path: str | None, given: Origin, store: str | None, as_json: boo
     agent = options.load(given)
     options.enter(agent.workspace)
     findings = await _examine(agent, None)
+    Roster([agent])  # raises what would keep a service from serving it
     if as_json:
         output.write_json(_report(findings))
     else:
