@@ -1,4 +1,4 @@
-"""What the three harnesses share. Each `with_NAME.py` runs in its own process, and prints a line a task."""
+"""What the harnesses share. Each `with_NAME.py` runs in its own process, and prints a line a task."""
 
 import json
 import os

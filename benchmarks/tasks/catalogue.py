@@ -37,6 +37,12 @@ class Task:
     def kit(self) -> str:
         return {"large": "logs", "many": "office", "skill": "skills", "edit": "files"}.get(self.kind, "shop")
 
+    @property
+    def instructions_with_skills(self) -> str:
+        """For a harness that cannot load a skill: their whole text."""
+        skills = [file.read_text() for file in sorted(SKILLS.glob("*/SKILL.md")) if self.kit == "skills"]
+        return "\n\n".join([INSTRUCTIONS, *skills])
+
     def passed(self, ending: str, answer: str, world: World) -> bool:
         files = dict(FILES)
         if self.edit:

@@ -1,4 +1,4 @@
-"""Run the same model on the same tasks under a bare loop, Strands Agents and Treadle, and compare them.
+"""Run the same model on the same tasks under a bare loop, five peers and Treadle, and compare them.
 
 Each result is saved as it arrives, and the same command goes on where it stopped. See docs/evaluation.md.
 """
@@ -20,8 +20,14 @@ from scoring import Row, report
 
 HERE = Path(__file__).resolve().parent
 CACHE = user_cache_path("treadle", appauthor=False) / "evaluation"
-HARNESSES = ("bare", "strands", "treadle")
-STRANDS = "strands-agents[openai]==1.70.0"
+PEERS = {  # what each one's own environment holds
+    "pydantic-ai": "pydantic-ai-slim[openai]==2.82.0",
+    "openai-agents": "openai-agents==0.28.0",
+    "langgraph": "langchain==1.7.1 langgraph==1.3.6 langchain-openai==1.8.11",
+    "strands": "strands-agents[openai]==1.70.0",
+    "agno": "agno[sqlite]==3.1.10 openai pyyaml",
+}
+HARNESSES = ("bare", *PEERS, "treadle")
 
 
 def options() -> argparse.Namespace:
@@ -80,9 +86,10 @@ def served(endpoint: Endpoint) -> Iterator[Endpoint]:
 
 
 def run(harness: str, tasks: Sequence[Task], endpoint: Endpoint, results: Path) -> None:
-    python = strands_python() if harness == "strands" else sys.executable
-    command = [python, HERE / f"with_{harness}.py", json.dumps(asdict(endpoint)), *(t.id for t in tasks)]
-    variables = os.environ | {"TREADLE_STORE": str(results.with_suffix(".db"))}
+    python = python_of(harness) if harness in PEERS else sys.executable
+    script = HERE / f"with_{harness.replace('-', '_')}.py"
+    command = [python, script, json.dumps(asdict(endpoint)), *(t.id for t in tasks)]
+    variables = os.environ | {"TREADLE_STORE": str(results.with_suffix(".db")), "PYDANTIC_AI_NO_BANNER": "1"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as child:
         for line in child.stdout:
             row = {"harness": harness, **json.loads(line), **conditions(endpoint)}
@@ -93,13 +100,14 @@ def run(harness: str, tasks: Sequence[Task], endpoint: Endpoint, results: Path) 
         sys.exit(f"The harness {harness} broke off, as shown above. Run the same command to go on.")
 
 
-def strands_python() -> Path:
-    folder = CACHE / "strands"
+def python_of(peer: str) -> Path:
+    folder = CACHE / peer
     python, stamp = folder / ("Scripts" if os.name == "nt" else "bin") / "python", folder / "installed"
-    if not stamp.exists() or stamp.read_text() != STRANDS:
+    if not stamp.exists() or stamp.read_text() != PEERS[peer]:
         subprocess.run(["uv", "venv", "--quiet", "--clear", "--python", sys.executable, folder], check=True)
-        subprocess.run(["uv", "pip", "install", "--quiet", "--python", python, STRANDS], check=True)
-        stamp.write_text(STRANDS)
+        install = ["uv", "pip", "install", "--quiet", "--python", python, *PEERS[peer].split()]
+        subprocess.run(install, check=True)
+        stamp.write_text(PEERS[peer])
     return python
 
 

@@ -25,6 +25,7 @@ from treadle.models.local.vocabulary import Vocabulary
 
 Json = dict[str, Any]
 
+_HEAD = {"id": "shim", "object": "chat.completion", "created": 0, "model": "local"}
 _FINISH = {"end": "stop", "tools": "tool_calls", "truncated": "length", "context_full": "length"}
 
 
@@ -102,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
         message, finish = _message(reply, turn=len(view.messages)), _FINISH[reply.stop]
         if not streaming:
             choice = {"index": 0, "message": message, "finish_reason": finish}
-            return self._write(json.dumps({"choices": [choice], "usage": usage}))
+            return self._write(json.dumps({**_HEAD, "choices": [choice], "usage": usage}))
         self._chunk(choices=[{"index": 0, "delta": message}])
         self._chunk(choices=[{"index": 0, "delta": {}, "finish_reason": finish}])
         self._chunk(choices=[], usage=usage)
@@ -124,7 +125,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._chunk(choices=[{"index": 0, "delta": {"role": "assistant"}}])
 
     def _chunk(self, **fields: Any) -> None:
-        chunk = {"id": "shim", "object": "chat.completion.chunk", "created": 0, "model": "local", **fields}
+        chunk = {**_HEAD, "object": "chat.completion.chunk", **fields}
         self._write(f"data: {json.dumps(chunk)}\n\n")
 
     def _write(self, text: str) -> None:

@@ -7,7 +7,7 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from attempt import GIVE_UP, Attempt, Endpoint, main
-from catalogue import INSTRUCTIONS, SKILLS, TURNS, Task
+from catalogue import TURNS, Task
 from world import World
 
 Json = dict[str, Any]
@@ -17,8 +17,7 @@ def attempt(task: Task, world: World, endpoint: Endpoint) -> Attempt:
     functions = {function.__name__: function for function in world.tools(task.kit)}
     tools = [_tool(name, f.__doc__, [*inspect.signature(f).parameters]) for name, f in functions.items()]
     tools.append(_tool("give_up", GIVE_UP, ["reason"]))
-    skills = [file.read_text() for file in sorted(SKILLS.glob("*/SKILL.md")) if task.kit == "skills"]
-    system = "\n\n".join([INSTRUCTIONS, *skills])
+    system = task.instructions_with_skills
     messages = [{"role": "system", "content": system}, {"role": "user", "content": task.prompt}]
     read, written, calls = 0, 0, []
     for _ in range(TURNS):
