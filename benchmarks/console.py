@@ -25,7 +25,8 @@ from treadle.core import events as e
 from treadle.core.apply import fold
 from treadle.core.messages import Reply, Text, Usage
 from treadle.core.state import summarise
-from treadle.stores import arrivals, journal, open_store
+from treadle.stores import journal, open_store
+from treadle.stores.service import arrivals
 from treadle.testing import ScriptedModel, call
 
 RUNS, TURNS, REPEATS = 100_000, 2000, 5

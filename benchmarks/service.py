@@ -26,7 +26,8 @@ from support.wire import Wire, call
 from treadle import Agent, Runs
 from treadle.core.apply import fold
 from treadle.core.state import summarise
-from treadle.stores import arrivals, codec, journal, open_store
+from treadle.stores import codec, journal, open_store
+from treadle.stores.service import arrivals
 
 AGENT = f"---\ntools: [./tools.py]\ntriggers: [{{webhook: in, secret: '{SECRET}'}}]\n---\n"
 TOOLS = """

@@ -38,9 +38,11 @@ class Attempt:
 
 def main(attempt: Callable[[Task, World, Endpoint], Attempt]) -> None:
     endpoint = Endpoint(**json.loads(sys.argv[1]))
+    results = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # a peer may log to standard output
     for name in sys.argv[2:]:
         task = BY_ID[name]
         world = World(task.flaky)
         made = attempt(task, world, endpoint)
         passed = task.passed(made.ending, made.text, world)
-        print(json.dumps({"task": name, "passed": passed, **asdict(made)}), flush=True)
+        print(json.dumps({"task": name, "passed": passed, **asdict(made)}), file=results, flush=True)

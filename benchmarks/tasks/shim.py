@@ -51,7 +51,7 @@ def view_of(request: Json) -> m.View:
         tuple(messages),
         tuple(m.ToolSpec(each["name"], each["description"], each["parameters"]) for each in functions),
         m.Settings(max_tokens=request.get("max_tokens") or request.get("max_completion_tokens")),
-        may_call=request.get("tool_choice") != "none",
+        tool_choice=request.get("tool_choice") or "auto",
     )
 
 
@@ -77,7 +77,7 @@ class Shim(HTTPServer):
 
     def reply(self, view: m.View, tokens: list[int], working: Callable[[], None]) -> m.Reply:
         room = min(view.settings.max_tokens or self.window, self.window - len(tokens))
-        file = self._cache / sha256(repr((tokens, room, view.may_call)).encode()).hexdigest()
+        file = self._cache / sha256(repr((tokens, room, view.tool_choice)).encode()).hexdigest()
         if not file.exists():
             view = msgspec.structs.replace(view, settings=m.Settings(max_tokens=room))
             draft = file.with_suffix(".draft")

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from treadle.core.ports.tool import Context
     from treadle.core.rules import Permissions
     from treadle.core.setup import Limits
+    from treadle.core.summary import Summary
     from treadle.harness.errors import Rejected
     from treadle.harness.service import Service
     from treadle.models import Price
@@ -60,6 +61,7 @@ _HOMES = {
     "core.ports.tool": "Context",
     "core.rules": "Permissions",
     "core.setup": "Limits",
+    "core.summary": "Summary",
     "harness.errors": "Rejected",
     "harness.service": "Service",
     "models": "Price",
@@ -79,8 +81,8 @@ __all__ = [
     "MCP", "Agent", "AlreadyDecided", "Cancelled", "ConfigError", "Context", "Decision", "Done", "Expired",
     "Failed", "Incomplete", "Limited", "Limits", "Media", "Model", "ModelError", "NotFound", "Outcome",
     "Peers", "Permissions", "Price", "Refused", "Rejected", "Request", "Review", "RunBusy", "Runs", "Service",
-    "Settings", "StoreError", "ToolError", "TreadleError", "Update", "Usage", "Waiting", "copy_store",
-    "create_app", "events", "export", "fork", "messages", "tool",
+    "Settings", "StoreError", "Summary", "ToolError", "TreadleError", "Update", "Usage", "Waiting",
+    "copy_store", "create_app", "events", "export", "fork", "messages", "tool",
 ]  # fmt: skip
 
 

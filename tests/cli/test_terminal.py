@@ -8,7 +8,7 @@ from support.command import Terminal, treadle, until
 from support.wire import KEY, call, say
 
 from treadle.cli.terminal.asking import decision_in
-from treadle.stores import data_dir
+from treadle.places import data_dir
 
 CTRL_C, CTRL_D = "\x03", "\x04"
 

@@ -34,21 +34,19 @@ async def test_a_store_opens_whole_and_can_be_rebuilt(runs):
         assert (done.labels, waiting.outcome.name) == ({"team": "sums"}, "waiting")
         assert [(each.tool, each.arguments) for each in await runs.inbox()] == [("send", {"to": "office"})]
         assert await runs.store.memory("agent:agent").search("") == [("sum", "17 + 38 is 55")]
-        assert await runs.store.rebuild(lambda events: summarise(fold(events))) == 3
+        assert await runs.rebuild() == 3
 
 
 @every_format
-async def test_a_run_that_was_left_waiting_goes_on(runs, monkeypatch):
+async def test_a_run_that_was_left_waiting_goes_on(runs, use_wire):
     def send(to: str) -> str:
         """Send it."""
         return f"Sent to the {to}."
 
-    with Wire(lambda seen: seen.results[0]) as wire:
-        for name, value in wire.env.items():
-            monkeypatch.setenv(name, value)
-        [request] = await runs.inbox()
-        agent = Agent(MODELS["anthropic"], tools=[send], permissions={"ask": ["send"]})
-        outcome = await agent.resume(await runs.approve(request.id), store=runs.store)
+    use_wire(Wire(lambda seen: seen.results[0]))
+    [request] = await runs.inbox()
+    agent = Agent(MODELS["anthropic"], tools=[send], permissions={"ask": ["send"]})
+    outcome = await agent.resume(await runs.approve(request.id), store=runs.store)
     assert outcome.output == "Sent to the office."
 
 

@@ -157,7 +157,7 @@ async def test_an_attachment_that_cannot_be_sent_is_named(wire, model):
 
 async def test_text_alone_can_be_asked_for_with_the_tools_still_listed(wire, model):
     wire.add("A summary.")
-    await ask(model, question(may_call=False))
+    await ask(model, question(tool_choice="none"))
     assert (wire.seen[0].tools, wire.seen[0].may_call) == (["add"], False)
 
 

@@ -142,5 +142,5 @@ async def test_an_address_is_escaped_and_its_password_goes_only_in_a_header(once
 async def test_a_name_with_no_server_behind_it_says_that_it_refused(once):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        with pytest.raises(ModelError, match="connection refused|within"):  # macOS drops the attempt
+        with pytest.raises(ModelError, match=r"connection refused|within"):  # macOS drops the attempt
             await ask(CHAT, base_url=f"http://localhost:{unused.getsockname()[1]}")

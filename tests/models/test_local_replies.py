@@ -68,8 +68,13 @@ def test_a_reply_stops_at_its_first_call_and_streams_only_its_text(caller):
 
 
 def test_no_call_is_made_when_text_alone_is_asked_for(caller):
-    reply = ask(caller, tools=TOOLS, may_call=False)
+    reply = ask(caller, tools=TOOLS, tool_choice="none")
     assert (reply.stop, reply.parts) == ("end", (Text("Wait."),))
+
+
+def test_a_demanded_call_opens_the_reply(caller):
+    reply = ask(caller, tools=TOOLS, tool_choice="required")
+    assert (reply.stop, reply.text, [call.tool for call in reply.calls]) == ("tools", "", ["add"])
 
 
 def test_the_output_limit_inside_a_call_is_truncation(caller):
@@ -129,7 +134,10 @@ def test_even_a_random_model_meets_the_output_schema(babbler):
 def test_an_output_schema_does_not_prevent_a_call(tmp_path):
     engine = load(publish_reciter(tmp_path, *CALLING[1:]))
     assert ask(engine, tools=TOOLS, output=SCHEMA).stop == "tools"
-    assert json.loads(ask(engine, tools=TOOLS, output=SCHEMA, may_call=False).text).keys() == {"ok", "size"}
+    assert json.loads(ask(engine, tools=TOOLS, output=SCHEMA, tool_choice="none").text).keys() == {
+        "ok",
+        "size",
+    }
 
 
 def test_sampling_follows_the_settings(babbler):

@@ -102,11 +102,13 @@ def test_the_type_check_can_fail(wire, fault):
 
 @pytest.mark.parametrize("name", MODELS)
 async def test_a_request_with_everything_meets_the_sdks_types(wire, name):
-    wire.add(ANSWER.but(thought="") if MODELS[name] == "chat" else ANSWER, "55")  # OpenAI sends none there
+    wire.add(ANSWER.but(thought="") if MODELS[name] == "chat" else ANSWER)  # OpenAI sends none there
+    wire.add("55", "55")
     view = question("Look.", PNG, PDF, output=ADD.parameters, token_budget=50_000)
     view = replace(view, settings=Settings(max_tokens=9000, effort="high"))
     reply = await ask(name, view)
-    await ask(name, replace(answered(view, reply, "No.", PNG, PDF, status="error"), may_call=False))
+    await ask(name, replace(answered(view, reply, "No.", PNG, PDF, status="error"), tool_choice="none"))
+    await ask(name, replace(answered(view, reply, "No.", status="error"), tool_choice="required"))
     for seen in wire.seen:
         check(seen.wire, seen.raw)
 

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from itertools import cycle
 
 import pytest
+from support.journals import create
 from support.wire import MODELS, Wire, call, calls, say
 
 from treadle import Agent, Context, Decision, Limits, Peers, Runs, Waiting, tool
@@ -187,7 +188,7 @@ async def test_a_run_resumes_from_any_event(name, wire_name, use_wire):
             continue  # a run is stored together with its first message
         store = SqlStore(SQLite(None))
         for journal in journals.values():
-            await store.create(journal, summarise(fold(journal)))
+            await create(store, journal, summarise(fold(journal)))
         started = {(run, x.call) for run in journals for x in journals[run] if isinstance(x, e.CallStarted)}
         effects.clear()
         wire.seen.clear()

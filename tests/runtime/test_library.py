@@ -148,6 +148,29 @@ async def test_secrets_reach_neither_the_model_nor_the_journal(model, monkeypatc
     assert not any(item.signatures for item in wire.seen[1].messages)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("DB_PASS", "{}"),
+        ("PGPASSWORD", "{}"),
+        ("SSH_PASSPHRASE", "{}"),
+        ("SECRET_KEY_BASE", "{}"),
+        ("DATABASE_URL", "postgresql://me:{}@db/shop"),
+        ("sentry_dsn", "https://me:{}@host/1"),
+    ],
+)
+async def test_a_secret_in_the_environment_is_scrubbed_from_a_tools_error(model, monkeypatch, name, value):
+    monkeypatch.setenv(name, value.format("hunter2-hunter2"))
+    monkeypatch.setenv("COMPASS", "north-north-west")
+
+    def connect() -> str:
+        raise OSError(f"no way to {value.format('hunter2-hunter2')}, north-north-west")
+
+    wire = model(call("connect"), "Done.")
+    await Agent(tools=[connect]).run("Go.")
+    assert f"no way to {value.format('[secret]')}, north-north-west".encode() in wire.seen[1].raw
+
+
 @dataclasses.dataclass
 class Total:
     amount: int

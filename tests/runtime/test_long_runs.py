@@ -203,12 +203,6 @@ async def test_polling_whose_results_change_is_left_alone(model):
     assert wire.seen[-1].said == ["Wait."]
 
 
-async def test_an_agent_can_give_up_with_a_reason(model):
-    model(call("give_up", reason="No weather tool."))
-    outcome = await Agent(tools=["give_up"]).run("Will it rain?")
-    assert (outcome.name, outcome.reason, outcome.detail) == ("incomplete", "gave_up", "No weather tool.")
-
-
 async def test_done_when_sends_its_failure_back_until_it_passes(model, tmp_path):
     def finish() -> None:
         (tmp_path / "report").touch()

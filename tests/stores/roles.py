@@ -8,7 +8,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from support.journals import approve, opening, said
+from support.journals import approve, create, opening, said
 
 from treadle.core.errors import RunBusy, TreadleError
 from treadle.core.summary import Summary
@@ -39,7 +39,7 @@ async def hold(store, run, beat=None):
 async def race(store, name, times):
     """Create the store and one run, then take turns at adding to the run, and to decide a request."""
     wait()
-    say(await store.create(*opening("shared")))
+    say(await create(store, *opening("shared")))
     done = 0
     while done < int(times):
         with suppress(RunBusy):

@@ -7,14 +7,15 @@ import threading
 from contextlib import closing
 
 import pytest
-from support.journals import ids, opening, said, until
+from support.journals import create, ids, opening, said, until
 
 from treadle.core.errors import ConfigError, RunBusy, RunLost, StoreError
 from treadle.core.events import CallFinished, CallStarted, Gated, Replied
 from treadle.core.messages import Call, Reply, Text, Usage
 from treadle.core.ports.store import Query
 from treadle.core.summary import Summary
-from treadle.stores import data_dir, open_store, sqlite
+from treadle.places import data_dir
+from treadle.stores import open_store, sqlite
 
 R = Summary("r", "a")
 
@@ -25,7 +26,7 @@ def path(tmp_path):
 
 
 async def closed_store(path, run="r"):
-    await open_store(path).create(*opening(run, said("hello")))
+    await create(open_store(path), *opening(run, said("hello")))
     open_store(path).close()
 
 
@@ -74,7 +75,7 @@ async def test_a_deleted_store_starts_afresh_and_its_driver_is_stopped(path):
     path.unlink()
     with pytest.raises(RunLost):
         await store.append(lease, 1, [said("x")], R)
-    await store.create(*opening("new"))
+    await create(store, *opening("new"))
     assert ids(await store.runs(Query())) == ["new"]
 
 
@@ -90,11 +91,11 @@ async def test_a_store_whose_folder_was_deleted_still_keeps_other_drivers_out(tm
 async def test_a_replaced_file_is_read_without_the_old_log(path, tmp_path):
     await closed_store(tmp_path / "backup.db", "restored")
     store = open_store(path)
-    await store.create(*opening("r"))
+    await create(store, *opening("r"))
     assert ids(await store.runs(Query())) == ["r"]
     os.replace(tmp_path / "backup.db", path)
     assert ids(await store.runs(Query())) == ["restored"]
-    await store.create(*opening("later", created=1))
+    await create(store, *opening("later", created=1))
     assert ids(await store.runs(Query())) == ["later", "restored"]
 
 
@@ -153,7 +154,7 @@ async def test_a_path_that_cannot_be_a_file_is_refused(tmp_path):
 @pytest.mark.parametrize("was_open", [False, True])
 async def test_a_read_only_store_can_be_read_and_not_written(path, was_open):
     store = open_store(path)
-    await store.create(*opening("r", said("hello")))
+    await create(store, *opening("r", said("hello")))
     if not was_open:
         store.close()
     path.chmod(0o400)

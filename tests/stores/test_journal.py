@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.journals import DONE, count, opening, said
+from support.journals import DONE, count, create, opening, said
 
 from treadle.core.errors import NotFound, RunBusy, RunLost, StoreError
 from treadle.core.events import Checked, Configured, Replied, Stopped
@@ -31,8 +31,8 @@ async def test_a_journal_reads_back_from_any_point(store):
 
 
 async def test_an_id_is_recorded_once(store):
-    assert await store.create(*opening("r", said("first")))
-    assert not await store.create(*opening("r", said("second")))
+    assert await create(store, *opening("r", said("first")))
+    assert not await create(store, *opening("r", said("second")))
     assert await store.begin(*opening("r", said("third"))) is None
     assert await store.events("r", 1) == [said("first")]
     assert not await store.driven("r")
@@ -75,7 +75,7 @@ async def test_a_run_has_one_driver_and_an_old_lease_is_void(store):
 
 
 async def test_a_driver_keeps_its_lease_until_it_has_taken_all_mail(store):
-    await store.create(*opening("r"))
+    await create(store, *opening("r"))
     await store.post({"r": said("one")})
     lease, [one] = await store.claim("r")
     await store.post({"r": said("two")})
@@ -87,14 +87,14 @@ async def test_a_driver_keeps_its_lease_until_it_has_taken_all_mail(store):
 
 
 async def test_mail_reaches_all_its_runs_or_none(store):
-    await store.create(*opening("a"))
+    await create(store, *opening("a"))
     with pytest.raises(NotFound):
         await store.post({"a": said("x"), "b": said("y")})
     assert not (await store.claim("a"))[1]
 
 
 async def test_mail_wakes_its_own_watcher_only(store):
-    await store.create(*opening("r"))
+    await create(store, *opening("r"))
     ours, theirs, gone = asyncio.Event(), asyncio.Event(), asyncio.Event()
     with store.watch("r", gone.set):
         pass
@@ -143,19 +143,19 @@ def test_threads_with_their_own_loops_share_a_store(store):
 async def test_any_text_comes_back_as_it_went_in(store, repeat):
     text = "a\0b\1\1\2 %s ? ' \" \\u0000 é 日本 🧵\n" * repeat
     events, summary = opening("r", said(text), agent=text[:30], title=text, outcome=Done({text: text}))
-    await store.create(events, summary)
+    await create(store, events, summary)
     assert await store.events("r") == events
     assert await store.runs(Query(agent=text[:30])) == [summary]
 
 
 async def test_a_lone_surrogate_is_replaced_rather_than_losing_the_event(store):
-    await store.create(*opening("r", said("caf\udce9")))
+    await create(store, *opening("r", said("caf\udce9")))
     assert await store.events("r", 1) == [said("caf\ufffd")]
 
 
 async def test_a_value_that_is_not_json_is_refused(store):
     with pytest.raises(StoreError, match="not JSON"):
-        await store.create(*opening("r", Checked(output=object())))
+        await create(store, *opening("r", Checked(output=object())))
 
 
 TEXTS = st.builds(lambda text, times: text * times, st.text(max_size=5), st.sampled_from([1, 1500]))
@@ -171,7 +171,7 @@ JSON = st.recursive(
 def test_values_of_any_shape_and_size_survive_being_split_into_blobs(value):
     async def check():
         store, run = open_store(":memory:"), os.urandom(8).hex()
-        await store.create(*opening(run, Checked(output=value), outcome=DONE))
+        await create(store, *opening(run, Checked(output=value), outcome=DONE))
         assert await store.events(run, 1) == [Checked(output=value)]
 
     asyncio.run(check())
@@ -185,7 +185,7 @@ def stored(store):
 async def test_the_same_tools_are_stored_once_whatever_the_instructions(store):
     tools = tuple(ToolSpec(f"tool{n}", "d" * 500, {}) for n in range(100))
     for n in range(20):
-        await store.create(*opening(f"r{n}", Configured(Setup(instructions=f"Task {n}", tools=tools))))
+        await create(store, *opening(f"r{n}", Configured(Setup(instructions=f"Task {n}", tools=tools))))
     assert stored(store) < 70_000
     assert (await store.events("r7"))[1].setup.tools == tools
 
@@ -193,12 +193,12 @@ async def test_the_same_tools_are_stored_once_whatever_the_instructions(store):
 async def test_a_long_answer_is_stored_once(store):
     answer = "word " * 20_000
     events = Replied(Reply((Text(answer),), "end")), Stopped(Done(answer))
-    await store.create(*opening("r", *events, outcome=Done(answer)))
+    await create(store, *opening("r", *events, outcome=Done(answer)))
     assert stored(store) < len(answer) * 1.1
 
 
 async def test_old_events_are_upgraded_as_they_are_read(store, monkeypatch):
-    await store.create(*opening("r", said("old")))
+    await create(store, *opening("r", said("old")))
     monkeypatch.setattr(codec, "FORMAT", codec.FORMAT + 1)
     monkeypatch.setitem(codec.UPGRADES, codec.FORMAT - 1, lambda event: event | {"at": 7.0})
     assert [event.at for event in await store.events("r")] == [7.0, 7.0]
@@ -214,7 +214,7 @@ async def test_old_events_are_upgraded_as_they_are_read(store, monkeypatch):
     ],
 )
 async def test_a_journal_that_cannot_be_read_whole_says_why(store, damage, message):
-    await store.create(*opening("r", said("x" * 9000)))
+    await create(store, *opening("r", said("x" * 9000)))
     await store.database.write(lambda connection: connection.run(damage))
     with pytest.raises(StoreError, match=message):
         await store.events("r")

@@ -1,7 +1,7 @@
 import time
 
 import pytest
-from support.journals import DONE, ids, opening, park, said
+from support.journals import DONE, create, ids, opening, park, said
 
 from treadle.core.errors import NotFound
 from treadle.core.events import Replied
@@ -13,9 +13,9 @@ from treadle.stores import search
 
 
 async def test_root_runs_are_listed_newest_first_and_filtered(store):
-    await store.create(*opening("r1", created=1, outcome=DONE))
-    await store.create(*opening("r2", created=2, agent="b"))
-    await store.create(*opening("child", created=4, ancestors=("r1",)))
+    await create(store, *opening("r1", created=1, outcome=DONE))
+    await create(store, *opening("r2", created=2, agent="b"))
+    await create(store, *opening("child", created=4, ancestors=("r1",)))
     lease = await store.begin(*opening("r3", created=3, agent="b"))
     await store.append(lease, 1, [], Summary("r3", "b", created=3, outcome=Failed()))
     for query, expected in {
@@ -47,21 +47,21 @@ async def test_a_unique_prefix_is_enough_and_an_exact_id_wins(store):
 async def test_a_tree_is_listed_and_loaded_from_any_of_its_runs(store):
     tree = {"root": (), "z": ("root",), "y": ("root", "z"), "x": ("root",), "other": ()}
     for created, (run, ancestors) in enumerate(tree.items()):
-        await store.create(*opening(run, said(run), ancestors=ancestors, created=created))
+        await create(store, *opening(run, said(run), ancestors=ancestors, created=created))
     assert ids(await store.descendants("root")) == ["z", "y", "x"]
     assert await store.journals("z") == {"z": await store.events("z"), "y": await store.events("y")}
 
 
 async def test_a_run_is_due_when_it_needs_a_driver_and_has_none(store):
-    await store.create(*opening("new", created=1))
-    await store.create(*opening("mailed", created=2, outcome=DONE, agent="b"))
+    await create(store, *opening("new", created=1))
+    await create(store, *opening("mailed", created=2, outcome=DONE, agent="b"))
     await store.post({"mailed": said("more")})
-    await store.create(*opening("parent", created=3, outcome=Waiting()))
+    await create(store, *opening("parent", created=3, outcome=Waiting()))
     await park(store, "child", "q1", expires=1, ancestors=("parent",))
-    await store.create(*opening("cancelled", outcome=Cancelled()))
+    await create(store, *opening("cancelled", outcome=Cancelled()))
     await park(store, "left", "q2", expires=1, ancestors=("cancelled",))
     await park(store, "parked", "q3", expires=time.time() + 3600)
-    await store.create(*opening("done", outcome=DONE))
+    await create(store, *opening("done", outcome=DONE))
     lease = await store.begin(*opening("driven", created=0))
     assert ids(await store.due()) == ["new", "mailed", "parent"]
     assert ids(await store.due(["a"], 1)) == ["new"]
@@ -72,9 +72,11 @@ async def test_a_run_is_due_when_it_needs_a_driver_and_has_none(store):
 
 async def test_search_finds_every_word_anywhere_in_a_tree(store):
     call = Replied(Reply((Call("c", "look", '{"city": "Z\\u00fcrich"}'),), "tools"))
-    await store.create(*opening("r1", said("Die STRASSE zum Café"), call, created=1))
-    await store.create(*opening("kid", said("pad " * 2000 + "東京都の天気\nnext"), ancestors=("r1",)))
-    await store.create(*opening("r2", said('100% "sure" OR a_b* C:\\new\0 cafe\u0301'), created=2, agent="b"))
+    await create(store, *opening("r1", said("Die STRASSE zum Café"), call, created=1))
+    await create(store, *opening("kid", said("pad " * 2000 + "東京都の天気\nnext"), ancestors=("r1",)))
+    await create(
+        store, *opening("r2", said('100% "sure" OR a_b* C:\\new\0 cafe\u0301'), created=2, agent="b")
+    )
     for words, expected in {
         "CAFÉ": ["r2", "r1"],
         "straße 東京": ["r1"],
@@ -93,5 +95,5 @@ async def test_search_finds_every_word_anywhere_in_a_tree(store):
 async def test_search_pages_through_runs_of_the_same_age(store, monkeypatch):
     monkeypatch.setattr(search, "_PAGE", 2)
     for n in range(9):
-        await store.create(*opening(f"r{n}", said("odd" if n % 2 else "even")))
+        await create(store, *opening(f"r{n}", said("odd" if n % 2 else "even")))
     assert ids(await store.runs(Query(search="even", offset=1, limit=3))) == ["r6", "r4", "r2"]

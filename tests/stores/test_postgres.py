@@ -6,7 +6,7 @@ import traceback
 from contextlib import asynccontextmanager, suppress
 
 import pytest
-from support.journals import approve, opening, park, said, until
+from support.journals import approve, create, opening, park, said, until
 from support.postgres import PASSWORD
 
 from treadle.core.errors import ConfigError, RunBusy, StoreError
@@ -136,11 +136,11 @@ async def test_a_newer_format_is_refused(postgres, postgres_url):
     store.close()
     postgres.sql("UPDATE treadle.format SET number = 999", postgres_url)
     with pytest.raises(StoreError, match="newer format"):
-        await store.create(*opening("r"))
+        await create(store, *opening("r"))
 
 
 async def test_a_read_only_database_can_be_read_and_not_written(postgres_url):
-    await open_store(postgres_url).create(*opening("r"))
+    await create(open_store(postgres_url), *opening("r"))
     store = open_store(f"{postgres_url}?options=-c%20default_transaction_read_only%3Don")
     assert len(await store.events("r")) == 1
     with pytest.raises(StoreError, match="read-only"):

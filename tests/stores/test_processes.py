@@ -2,7 +2,7 @@ import asyncio
 import os
 
 import pytest
-from support.journals import opening, park, said, until
+from support.journals import create, opening, park, said, until
 
 from treadle.core.errors import RunBusy
 from treadle.stores import open_store
@@ -40,7 +40,7 @@ async def test_a_live_driver_is_refused_and_a_killed_one_is_taken_over_at_once(s
 
 async def test_a_killed_writer_loses_no_acknowledged_append_and_tears_none(shared, spawn):
     store = open_store(shared)
-    await store.create(*opening("r"))
+    await create(store, *opening("r"))
     for appends in (3, 40):
         writer = spawn("write", shared, "r")
         heard = [writer.hear() for _ in range(appends)]

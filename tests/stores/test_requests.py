@@ -2,7 +2,7 @@ import asyncio
 import time
 
 import pytest
-from support.journals import approve, opening, park
+from support.journals import approve, create, opening, park
 
 from treadle.core.errors import AlreadyDecided, Expired, NotFound
 from treadle.core.events import Decided, Requested
@@ -63,7 +63,7 @@ async def test_a_late_decision_is_refused_and_leaves_no_mail(store):
 
 async def test_a_decision_reaches_only_the_run_that_asked(store):
     request = await park(store, "r", "q")
-    await store.create(*opening("other"))
+    await create(store, *opening("other"))
     with pytest.raises(NotFound):
         await store.post({"other": approve("q")})
     assert await store.inbox() == [request]
@@ -71,6 +71,6 @@ async def test_a_decision_reaches_only_the_run_that_asked(store):
 
 async def test_a_request_that_was_settled_at_once_can_still_be_found(store):
     request = Request("q", "approval", "r")
-    await store.create(*opening("r", Requested(request), approve("q")))
+    await create(store, *opening("r", Requested(request), approve("q")))
     assert await store.request("q") == request
     assert await store.inbox() == []

@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from support.journals import DONE, approve, count, ids, opening, park, said
+from support.journals import DONE, approve, count, create, ids, opening, park, said
 
 from treadle.core.errors import AlreadyDecided, ConfigError, NotFound, RunBusy, StoreError
 from treadle.core.events import Requested
@@ -13,13 +13,13 @@ from treadle.stores import copy_store, copying, open_store, schema
 
 async def test_prune_takes_whole_old_finished_trees_and_nothing_else(store):
     for run in ("old", "mailed", "driven", "of-running", "of-recent", "of-waiting"):
-        await store.create(*opening(run, outcome=DONE))
-    await store.create(*opening("old-child", outcome=DONE, ancestors=("old",)))
-    await store.create(*opening("c1", ancestors=("of-running",)))
-    await store.create(*opening("c2", outcome=DONE, updated=100, ancestors=("of-recent",)))
+        await create(store, *opening(run, outcome=DONE))
+    await create(store, *opening("old-child", outcome=DONE, ancestors=("old",)))
+    await create(store, *opening("c1", ancestors=("of-running",)))
+    await create(store, *opening("c2", outcome=DONE, updated=100, ancestors=("of-recent",)))
     await park(store, "c3", "q1", ancestors=("of-waiting",))
-    await store.create(*opening("recent", outcome=DONE, updated=100))
-    await store.create(*opening("running"))
+    await create(store, *opening("recent", outcome=DONE, updated=100))
+    await create(store, *opening("running"))
     await park(store, "waiting", "q2")
     await store.post({"mailed": said("more")})
     await store.claim("driven")
@@ -37,8 +37,8 @@ async def test_prune_takes_whole_old_finished_trees_and_nothing_else(store):
 
 async def test_prune_frees_only_blobs_that_no_run_uses(store):
     common = said("shared " * 1000)
-    await store.create(*opening("old", common, said("own " * 1000), outcome=DONE))
-    await store.create(*opening("kept", common))
+    await create(store, *opening("old", common, said("own " * 1000), outcome=DONE))
+    await create(store, *opening("kept", common))
     await store.prune(1)
     assert count(store, "SELECT count(*) FROM blobs") == 1
     assert await store.events("kept", 1) == [common]
@@ -46,7 +46,7 @@ async def test_prune_frees_only_blobs_that_no_run_uses(store):
 
 async def test_prune_shrinks_the_file(tmp_path):
     store = open_store(tmp_path / "store.db")
-    await store.create(*opening("old", said(os.urandom(5_000_000).hex()), outcome=DONE))
+    await create(store, *opening("old", said(os.urandom(5_000_000).hex()), outcome=DONE))
     await store.prune(1)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 300_000
 
@@ -80,7 +80,7 @@ async def test_a_copy_holds_everything_and_can_be_repeated(tmp_path, shared, mon
     origin = tmp_path / "laptop.db"
     source, target = open_store(origin), open_store(shared)
     for n in range(3):
-        await source.create(*opening(f"r{n}", said(f"{n}\0" * 3000)))
+        await create(source, *opening(f"r{n}", said(f"{n}\0" * 3000)))
     await park(source, "parked", "q")
     await source.release((await source.claim("parked"))[0])
     await source.post({"parked": said("hello")})
@@ -106,7 +106,7 @@ async def test_a_copy_holds_everything_and_can_be_repeated(tmp_path, shared, mon
 async def test_a_later_migration_upgrades_old_stores_and_its_table_is_copied(tmp_path, shared, monkeypatch):
     source, target = open_store(tmp_path / "laptop.db"), open_store(shared)
     for store in (source, target):
-        await store.create(*opening("r"))
+        await create(store, *opening("r"))
         store.close()
     later = ("CREATE TABLE later (id {text} PRIMARY KEY, n {int})",)
     monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, later])

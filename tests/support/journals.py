@@ -7,6 +7,8 @@ from treadle.core.events import Decided, Requested, Said, Started
 from treadle.core.messages import Text
 from treadle.core.outcomes import Decision, Done, Request, Waiting
 from treadle.core.summary import Summary
+from treadle.stores import journal
+from treadle.stores.service import arrivals
 
 DONE = Done("ok")
 
@@ -25,10 +27,16 @@ def opening(run, *events, agent="a", ancestors=(), **fields):
     return [started, *events], Summary(run, agent, ancestors=ancestors, **fields)
 
 
+async def create(store, events, summary):
+    """Record a run that nobody drives. False if its id exists."""
+    entry = arrivals.entry_of(events, summary)
+    return await store.database.write(lambda connection: journal.create(connection, entry, None))
+
+
 async def park(store, run, id, *, expires=None, created=0.0, **fields):
     """Record a run of two events that waits on one request."""
     request = Request(id, "approval", run, created=created, expires=expires)
-    await store.create(*opening(run, Requested(request), requests=(request,), outcome=Waiting(), **fields))
+    await create(store, *opening(run, Requested(request), requests=(request,), outcome=Waiting(), **fields))
     return request
 
 

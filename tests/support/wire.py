@@ -9,7 +9,7 @@ It answers in the wire whose path was asked, and gives a 400 for a history that 
 A script is a list of answers, or one function `Seen -> answer`; a list may hold functions too. A function
 runs in its request's own thread, so it may block. A plain string means `say(string)`.
 
-    say("text", stop="truncated")                 a core Stop, a provider's own word, or None
+    say("text", stop="truncated")                 a StopReason, a provider's own word, or None
     calls(call("a"), call("b", x=1))              several calls in one reply
     call("add", a=1).but(text="Adding.", thought="Hmm.", usage=(900, 20), delay=0.5)
     say("half").but(cut="clean")                  "clean" ends the body early, "abort" drops it, "hang" stalls

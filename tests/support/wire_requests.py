@@ -36,6 +36,7 @@ class Seen:
     messages: list = field(default_factory=list)  # of Item
     schemas: dict = field(default_factory=dict)  # by tool name
     may_call: bool = True
+    must_call: bool = False
 
     @property
     def tools(self):
@@ -85,7 +86,7 @@ def read(seen):
     {"chat": _chat, "anthropic": _anthropic, "responses": _responses, "gemini": _gemini}[seen.wire](seen)
     need(seen.messages, "at least one message is required")
     need(seen.body.get("tools") != [], "tools: an empty list is not allowed")
-    need(seen.schemas or seen.may_call, "tool_choice is only allowed with tools")
+    need(seen.schemas or (seen.may_call and not seen.must_call), "tool_choice is only allowed with tools")
     names = GEMINI_NAME if seen.wire == "gemini" else NAME
     for name, schema in seen.schemas.items():
         need(names.fullmatch(name), f"invalid tool name {name!r}")
@@ -126,6 +127,7 @@ def _chat(seen):
     seen.schemas = {function["name"]: function["parameters"] for function in functions}
     need(len(functions) == len(seen.schemas), "tool names must be unique")
     seen.may_call = seen.body.get("tool_choice") != "none"
+    seen.must_call = seen.body.get("tool_choice") == "required"
     for message in seen.body["messages"]:
         item = _openai_content(
             Item(message["role"], call=message.get("tool_call_id")), message.get("content")
@@ -169,6 +171,7 @@ def _anthropic(seen):
         need("task-budgets" in seen.headers.get("anthropic-beta", ""), "task_budget needs its beta")
     seen.schemas = {tool["name"]: tool["input_schema"] for tool in body.get("tools", ())}
     seen.may_call = body.get("tool_choice") != {"type": "none"}
+    seen.must_call = body.get("tool_choice") == {"type": "any"}
     seen.system = _anthropic_content(Item("system"), body.get("system", [])).text
     for message in body["messages"]:
         content = message["content"]
@@ -190,6 +193,7 @@ def _responses(seen):
     need(all("strict" in tool for tool in body.get("tools", ())), "strict is required")
     seen.schemas = {tool["name"]: tool["parameters"] for tool in body.get("tools", ())}
     seen.may_call = body.get("tool_choice") != "none"
+    seen.must_call = body.get("tool_choice") == "required"
     seen.system = body.get("instructions", "")
     reply, dangling = None, False
     for entry in body["input"]:
@@ -221,7 +225,8 @@ def _gemini(seen):
     seen.model = seen.path.rpartition("/models/")[2].partition(":")[0]
     declarations = [each for tool in body.get("tools", ()) for each in tool["functionDeclarations"]]
     seen.schemas = {each["name"]: each["parametersJsonSchema"] for each in declarations}
-    seen.may_call = body.get("toolConfig", {}).get("functionCallingConfig", {}).get("mode") != "NONE"
+    mode = body.get("toolConfig", {}).get("functionCallingConfig", {}).get("mode")
+    seen.may_call, seen.must_call = mode != "NONE", mode == "ANY"
     seen.system = "".join(part["text"] for part in body.get("systemInstruction", {}).get("parts", ()))
     for content in body["contents"]:
         need(content["parts"], "contents.parts must not be empty")

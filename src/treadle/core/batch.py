@@ -4,7 +4,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from treadle.core import budget, people
+from treadle.core import budget, giving_up, people
 from treadle.core.events import CallFinished
 from treadle.core.messages import Call, Status, Text
 from treadle.core.outcomes import RequestKind, Waiting
@@ -20,7 +20,7 @@ def advance(state: State) -> Step:
     if abandoned := [_abandoned(slot) for slot in slots if slot.abandoned]:
         return Abandon(abandoned)
     for slot in slots:
-        if (result := _result_without_running(slot)) is not None:
+        if (result := _result_without_running(state, slot)) is not None:
             return Append(result)
     if ungated := [slot.call for slot in slots if slot.phase == "new" and slot.verdict is None]:
         return Gate(ungated)
@@ -81,12 +81,14 @@ def _abandoned(slot: Slot) -> CallFinished:
     return CallFinished(slot.call.id, (Text(MAY_HAVE_RUN),), "unknown")
 
 
-def _result_without_running(slot: Slot) -> CallFinished | None:
+def _result_without_running(state: State, slot: Slot) -> CallFinished | None:
     def result(status: Status, text: str) -> CallFinished:
         return CallFinished(slot.call.id, (Text(text),), status)
 
     if slot.verdict == "deny":
         return result("denied", f"Denied by {slot.by}. The call did not run. Do not try to get around this.")
+    if slot.phase == "new" and giving_up.is_give_up(slot.spec) and (advice := giving_up.too_soon(state)):
+        return result("error", advice)
     if slot.request is None or slot.decided is None:
         return None
     decision = slot.decided.decision

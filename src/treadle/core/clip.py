@@ -1,9 +1,11 @@
 """Keep large results out of the view. The journal has them whole, and `recall` reads them (rule 8)."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from treadle.core import size
-from treadle.core.messages import Media, Result, Text
+from treadle.core.messages import Content, Media, Result, Text
 from treadle.core.state import RECALL, State
 
 MOST_CHARACTERS = 20_000
@@ -15,14 +17,13 @@ ASSUMED_WINDOW = 200_000
 def allowance(state: State) -> int:
     """How many bytes of text each result of the open batch may show."""
     whole = (state.window or ASSUMED_WINDOW) * SHARE_OF_WINDOW * size.BYTES_PER_TOKEN / state.scale
-    return int(min(MOST_CHARACTERS, max(FEWEST_CHARACTERS, whole / max(1, len(state.batch)))))
+    return min(MOST_CHARACTERS, max(FEWEST_CHARACTERS, int(whole / (len(state.batch) or 1))))
 
 
 def clipped(result: Result, limit: int) -> Result:
     """The result itself if it fits, and otherwise its start, its end and its size."""
-    text = whole_text(result)
-    limit = fitting(text, limit)
-    if len(text) <= limit:
+    text = whole_text(result.content)
+    if (len(text) <= limit and text.isascii()) or len(text) <= (limit := fitting(text, limit)):
         return result
     head, tail = limit * 2 // 3, limit // 4
     gap = (
@@ -43,12 +44,14 @@ def fitting(text: str, limit: int) -> int:
 
 def cleared(result: Result) -> Result:
     stub = f'[Cleared to save room. Call {RECALL} with id="{result.call.id}" to read it again.]'
-    small = len(whole_text(result)) < 2 * len(stub) and Media not in map(type, result.content)
+    small = len(whole_text(result.content)) < 2 * len(stub) and Media not in map(type, result.content)
     return result if small else replace(result, content=(Text(stub),))
 
 
-def whole_text(result: Result) -> str:
-    return "\n".join([part.text for part in result.content if isinstance(part, Text)])
+def whole_text(content: Sequence[Content]) -> str:
+    if len(content) == 1 and isinstance(content[0], Text):
+        return content[0].text
+    return "\n".join([part.text for part in content if isinstance(part, Text)])
 
 
 def middle_cut(text: str, limit: int) -> str:

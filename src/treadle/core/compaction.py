@@ -100,7 +100,7 @@ def _entries(message: Message) -> Iterator[str]:
                     yield f"Agent called {part.tool} {part.arguments}"
         case Results():
             for result in message.results:
-                yield f"Result of {result.call.id} ({result.status}): {clip.whole_text(result)}"
+                yield f"Result of {result.call.id} ({result.status}): {clip.whole_text(result.content)}"
 
 
 def _start_of_latest_turns(messages: Sequence[Message], room: float) -> int:

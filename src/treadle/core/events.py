@@ -3,8 +3,9 @@
 from typing import Any, Literal
 
 from treadle.core.errors import ModelFault
-from treadle.core.messages import NO_USAGE, Call, Content, Record, Reply, Status, Usage
+from treadle.core.messages import NO_USAGE, Call, Content, Reply, Status, Usage
 from treadle.core.outcomes import Decision, Done, NotDone, Request
+from treadle.core.record import Record
 from treadle.core.setup import Setup
 
 FORMAT = 1

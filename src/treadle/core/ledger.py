@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from treadle.core import size, view
 from treadle.core.apply import unfold
 from treadle.core.events import Cleared, Compacted, Event, Replied
-from treadle.core.messages import Assistant, Message, Record, Results, Usage
+from treadle.core.messages import Assistant, Message, Results, Usage
+from treadle.core.record import Record
 
 
 class Entry(Record, frozen=True):

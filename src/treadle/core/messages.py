@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
-
-class Record(Struct, frozen=True, omit_defaults=True, gc=False):  # frozen, so never in a cycle
-    """Defaults are not stored, so a default is part of the journal's format and never changes."""
+from treadle.core.record import Record
 
 
 class Text(Record, frozen=True, tag="text"):
@@ -46,7 +45,7 @@ class Opaque(Record, frozen=True, tag="opaque"):
 Content = Text | Media
 Part = Text | Call | Thought | Opaque
 
-Stop = Literal["end", "tools", "truncated", "paused", "context_full", "refused", "unknown"]
+StopReason = Literal["end", "tools", "truncated", "paused", "context_full", "refused", "unknown"]
 
 
 class Usage(Record, frozen=True):
@@ -62,16 +61,17 @@ class Usage(Record, frozen=True):
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
-    def plus(self, other: "Usage", times: int = 1) -> "Usage":
+    def __add__(self, other: "Usage") -> "Usage":
         return Usage(
-            self.input_tokens + times * other.input_tokens,
-            self.output_tokens + times * other.output_tokens,
-            self.cache_read_tokens + times * other.cache_read_tokens,
-            self.cache_write_tokens + times * other.cache_write_tokens,
-            None if self.cost is None or other.cost is None else round(self.cost + times * other.cost, 12),
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            None if self.cost is None or other.cost is None else round(self.cost + other.cost, 12),
         )
 
-    __add__ = plus
+    def __sub__(self, other: "Usage") -> "Usage":
+        return self + Usage(*(each and -each for each in astuple(other)))
 
 
 NO_USAGE = Usage(cost=0.0)
@@ -81,7 +81,7 @@ class Reply(Record, frozen=True):
     """One whole reply. A stream that ends with no stop reason is a `ModelError`, not a reply."""
 
     parts: tuple[Part, ...]
-    stop: Stop
+    stop: StopReason
     usage: Usage = Usage()
     raw_stop: str = ""  # the provider's own word
     model: str = ""  # the spelling of the model that answered
@@ -153,7 +153,14 @@ class Settings(Record, frozen=True, forbid_unknown_fields=True):
     max_tokens: int | None = None
     temperature: float | None = None
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    extra: dict[str, Any] = {}
+    extra: dict[str, Any] = {}  # noqa: RUF012
+
+
+ToolChoice = Literal[
+    "auto",
+    "none",  # text alone, with the tools still listed
+    "required",  # a call, where the provider can insist on one
+]
 
 
 class View(Struct, frozen=True):
@@ -168,7 +175,7 @@ class View(Struct, frozen=True):
     tools: tuple[ToolSpec, ...] = ()
     settings: Settings = Settings()
     output: dict[str, Any] | None = None  # a JSON Schema that the answer must meet
-    may_call: bool = True  # False asks for text alone, with the tools still listed
+    tool_choice: ToolChoice = "auto"
     token_budget: int | None = None  # the whole task's, for providers that take one
     memo: dict[str, Any] = {}
 

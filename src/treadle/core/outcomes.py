@@ -2,7 +2,8 @@
 
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
-from treadle.core.messages import NO_USAGE, Record, Usage
+from treadle.core.messages import NO_USAGE, Usage
+from treadle.core.record import Record
 
 T = TypeVar("T")
 

@@ -8,8 +8,9 @@ from typing import Any, Literal
 import msgspec
 
 from treadle.core.errors import ConfigError
-from treadle.core.messages import Record, ToolSpec
+from treadle.core.messages import ToolSpec
 from treadle.core.ports.tool import Arguments, Subjects
+from treadle.core.record import Record
 
 Verdict = Literal["allow", "ask", "deny"]
 Ruling = tuple[Verdict, str]  # and what is behind it

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,7 +16,10 @@ T = TypeVar("T")
 MARK = "[secret]"
 SHORTEST = 8  # anything shorter would also match ordinary text
 
-SECRET_NAME = re.compile(r"(?:^|_)(?:API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|PAT)$", re.I)
+SECRET_NAME = re.compile(
+    r"(?:(?:^|_)(?:KEY|KEY_BASE|PASS|PAT)|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?)$", re.I
+)
+URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 
 # Fields that hold ids and closed words. Changing one would break the journal, and none can hold a secret.
 STRUCTURAL = frozenset({
@@ -27,9 +31,17 @@ _encode = msgspec.json.Encoder().encode
 
 
 def secrets_in(environment: Mapping[str, str]) -> list[str]:
-    """The values of variables that are named like secrets, unless they are paths or plain words."""
-    values = [environment[name] for name in environment if SECRET_NAME.search(name)]
+    """What variables hold that are named like secrets, and passwords in addresses. No path or plain word."""
+    values: list[str] = []
+    for name in filter(_may_hold_one, environment):
+        value = environment[name]
+        values += [value] if SECRET_NAME.search(name) else URL_PASSWORD.findall(value)
     return [value for value in values if not (value.startswith("/") or (value.isalpha() and len(value) < 16))]
+
+
+@lru_cache(maxsize=4096)  # every run asks about every name
+def _may_hold_one(name: str) -> bool:
+    return bool(SECRET_NAME.search(name)) or name.upper().endswith(("URL", "URI", "DSN", "PROXY", "_STORE"))
 
 
 class Scrubber:
@@ -51,7 +63,7 @@ class Scrubber:
         """The record without secrets or lone surrogates. A signed block that held one is dropped."""
         try:
             encoded = _encode(record)
-            if not any(needle in encoded for needle in self._needles):
+            if not any(map(encoded.__contains__, self._needles)):
                 return record
         except UnicodeEncodeError:
             pass

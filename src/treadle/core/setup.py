@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from treadle.core.messages import Record, Settings, ToolSpec
+from treadle.core.messages import Settings, ToolSpec
+from treadle.core.record import Record
 
 
 class Limits(Record, frozen=True, forbid_unknown_fields=True):

@@ -37,12 +37,21 @@ def of_tools(tools: Iterable[ToolSpec]) -> float:
 
 
 def of_message(message: Message) -> float:
+    if isinstance(message, Results):
+        total = 0.0
+        for result in message.results:
+            total += _of_parts(result.content)
+        return total
+    return _of_parts(message.parts if isinstance(message, Assistant) else message.content)
+
+
+def _of_parts(parts: Iterable[Content | Part]) -> float:
     total = 0.0
-    for part in _parts(message):
+    for part in parts:
         if isinstance(part, Text):
             total += FRAMING + of_text(part.text)
         elif isinstance(part, Call):
-            total += 2 * FRAMING + of_text(part.tool) + of_text(part.arguments)
+            total += 2 * FRAMING + of_text(part.tool + part.arguments)
         elif isinstance(part, Media):
             total += IMAGE if part.media_type.startswith("image/") else max(IMAGE, len(part.data) / 200)
         elif isinstance(part, Opaque):
@@ -62,8 +71,8 @@ def correction(size: float, reported: int) -> tuple[float, float]:
     """The scale and offset that make `size` agree with the provider's count, if that can be believed."""
     if size <= 0 or reported < size / 3:
         return 1.0, 0.0
-    scale = min(max(reported / size, 0.8), 4.0)
-    return scale, max(0.0, reported - size * scale)
+    scale = reported / size
+    return (4.0, reported - size * 4.0) if scale > 4.0 else (max(scale, 0.8), 0.0)
 
 
 def prompt_was_cut(state: State, reply: Reply) -> bool:

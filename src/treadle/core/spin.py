@@ -11,7 +11,7 @@ LONGEST_CYCLE = 4
 NUDGE_CYCLES, STUCK_CYCLES = 3, 6
 NUDGE_ERRORS, STUCK_ERRORS = 4, 8
 
-ADVICE = "Doing it again will not help. Try another way, or answer now and say what stands in the way."
+ADVICE = "Doing it again will not help. Try another way, or stop and say what stands in the way."
 
 
 def check(state: State) -> Step | None:

@@ -5,15 +5,26 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from treadle.core.events import CallFinished, Checked, Configured, Decided, Event, ModelFailed, Started
+from treadle.core.events import (
+    CallFinished,
+    Checked,
+    Configured,
+    Decided,
+    Event,
+    ModelFailed,
+    Started,
+    Stopped,
+)
 from treadle.core.messages import NO_USAGE, Call, Message, Reply, Result, ToolSpec, Usage, User
-from treadle.core.outcomes import NotDone, Outcome, Request
+from treadle.core.outcomes import Done, NotDone, Outcome, Request
 from treadle.core.setup import Limits, Setup
 from treadle.core.summary import Summary
 
 # The loop's own tools, which the core has to know by name.
-ASK_HUMAN, RECALL, DISPATCH = "ask_human", "recall", "dispatch_agent"
+ASK_HUMAN, RECALL, DISPATCH, GIVE_UP = "ask_human", "recall", "dispatch_agent", "give_up"
+SEARCH_TOOLS, LOAD_SKILL = "search_tools", "load_skill"
 
 
 class Slot(Struct):
@@ -64,6 +75,9 @@ class Task(Struct):
     strikes: Counter[str] = field(default_factory=Counter)
     recent: deque[int] = field(default_factory=lambda: deque(maxlen=32))  # fingerprints of batches
     errors: int = 0  # batches in a row in which nothing worked
+    called: set[str] = field(default_factory=set)  # the tools that have given a result
+    failed: set[tuple[str, str]] = field(default_factory=set)  # tool and arguments, while all are errors
+    stopped_short: bool = False  # a call was denied, or its result is unknown
     nudged: bool = False
     warned: int = 0  # how many budget thresholds the model has been told of
     closing: str | None = None  # the limit that the model was told to sum up for
@@ -141,6 +155,14 @@ class State(Struct):
 def last_setup(journal: Sequence[Event]) -> Setup:
     """`fold(journal).setup`, without the work."""
     return next((each.setup for each in reversed(journal) if isinstance(each, Configured)), Setup())
+
+
+def stopped(state: State, outcome: Outcome[Any]) -> Stopped:
+    """The event that ends a driver's work: its outcome, with the run's totals and the text so far."""
+    if not isinstance(outcome, Done):
+        outcome = replace(outcome, partial=outcome.partial or state.task.text or None)
+    totals = {"run": state.run, "agent": state.start.agent, "turns": state.turns, "usage": state.usage}
+    return Stopped(replace(outcome, **totals))
 
 
 def summarise(state: State) -> Summary:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from treadle.core.messages import NO_USAGE, Record, Usage
+from treadle.core.messages import NO_USAGE, Usage
 from treadle.core.outcomes import Done, NotDone, Request
+from treadle.core.record import Record
 
 
 class Summary(Record, frozen=True):

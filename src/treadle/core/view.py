@@ -2,19 +2,23 @@
 
 from collections.abc import Iterable
 
-from treadle.core.messages import Assistant, Call, Message, Text, ToolSpec, User, View
+from treadle.core.giving_up import must_call
+from treadle.core.messages import Assistant, Call, Message, Text, ToolChoice, ToolSpec, User, View
 from treadle.core.state import State
+
+_UNBOUND = frozenset({Text, Call})
 
 
 def view(state: State, *, may_call: bool = True) -> View:
     setup = state.setup
+    tool_choice: ToolChoice = "none" if not may_call else "required" if must_call(state) else "auto"
     return View(
         instructions(state),
         tuple(state.messages),
         state.shown,
         setup.settings,
         setup.output,
-        may_call,
+        tool_choice,
         setup.limits.tokens,
         state.memo,
     )
@@ -38,8 +42,8 @@ def unbound(messages: Iterable[Message]) -> list[Message]:
     """Without opaque blocks, which may be bound to all that came before them (rule 6)."""
     kept: list[Message] = []
     for message in messages:
-        if not isinstance(message, Assistant):
+        if not isinstance(message, Assistant) or _UNBOUND.issuperset(map(type, message.parts)):
             kept.append(message)
-        elif parts := tuple([part for part in message.parts if isinstance(part, (Text, Call))]):
-            kept.append(message if len(parts) == len(message.parts) else Assistant(parts))
+        elif parts := tuple([part for part in message.parts if type(part) in _UNBOUND]):
+            kept.append(Assistant(parts))
     return kept

@@ -10,11 +10,11 @@ from typing import Any, Literal, get_args
 from msgspec import Struct
 
 from treadle.core.errors import ConfigError
+from treadle.core.options import listed
 from treadle.core.secrets import SHORTEST
 from treadle.core.text import suggest
 from treadle.harness.errors import Forbidden, Unauthenticated
 from treadle.runtime.parts import record
-from treadle.tools.box import listed
 
 Scope = Literal["read", "start", "decide", "manage"]
 SCOPES: tuple[Scope, ...] = get_args(Scope)

@@ -19,11 +19,12 @@ from treadle.runtime import launch, telemetry
 from treadle.runtime.agent import Agent
 from treadle.runtime.duties import Rate
 from treadle.runtime.prompts import Prompt, content_of
-from treadle.stores import arrivals, codec
-from treadle.stores.arrivals import Arrival
+from treadle.stores import codec
 from treadle.stores.database import Connection
-from treadle.stores.endings import DAY
 from treadle.stores.journal import Entry
+from treadle.stores.service import arrivals
+from treadle.stores.service.arrivals import Arrival
+from treadle.stores.service.endings import DAY
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,11 @@ from treadle.harness.triggers import events
 from treadle.harness.triggers.schedule import Wish
 from treadle.runtime import next_run
 from treadle.runtime.agent import Agent
-from treadle.stores import codec, endings, outbox, timers
+from treadle.stores import codec
 from treadle.stores.database import Connection
-from treadle.stores.endings import Ending
-from treadle.stores.timers import Timer
+from treadle.stores.service import endings, outbox, timers
+from treadle.stores.service.endings import Ending
+from treadle.stores.service.timers import Timer
 
 REFUSALS_A_MINUTE = 20  # that are notified; a flood of rejections must not become a flood of email
 _COUNTS = ("hops", "repeats")  # labels that a run passes on to those it causes

@@ -11,7 +11,7 @@ from treadle.core.summary import Summary
 from treadle.harness.errors import Unavailable
 from treadle.harness.station import Station
 from treadle.runtime.host import Update
-from treadle.stores import glances
+from treadle.stores.service import glances
 
 MOST = 500  # followers at once
 BUFFER = 1000  # updates for each. A slow one loses deltas, and reads the rest from the store.

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from treadle.core.errors import ConfigError, StoreError
+from treadle.core.options import listed
 from treadle.harness import logs
 from treadle.harness.access import Tokens
 from treadle.harness.errors import Unavailable
@@ -20,7 +21,6 @@ from treadle.harness.work.worker import Worker
 from treadle.runtime import launch
 from treadle.runtime.runs import Runs
 from treadle.stores import open_store
-from treadle.tools.box import listed
 
 
 class Harness:

@@ -25,8 +25,8 @@ from treadle.harness.roster import Broken
 from treadle.harness.triggers import events, payloads
 from treadle.harness.triggers.events import Fired
 from treadle.runtime.prompts import Prompt
-from treadle.stores import glances, outbox
-from treadle.stores.outbox import Delivery
+from treadle.stores.service import glances, outbox
+from treadle.stores.service.outbox import Delivery
 
 
 class Operations:

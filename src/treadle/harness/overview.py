@@ -12,8 +12,8 @@ from treadle.harness.triggers import schedule
 from treadle.harness.triggers.schedule import Upcoming
 from treadle.runtime.agent import Agent
 from treadle.runtime.duties import Cron, Hook, Rate, Trigger
-from treadle.stores import arrivals, glances, outbox
 from treadle.stores.database import Connection
+from treadle.stores.service import arrivals, glances, outbox
 
 
 class AgentStatus(Struct, frozen=True):

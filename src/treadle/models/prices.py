@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from treadle.core.errors import ConfigError
 from treadle.core.messages import Usage
+from treadle.places import data_dir
 
 
 class Price(Struct, frozen=True, forbid_unknown_fields=True):
@@ -92,9 +93,7 @@ def _mentioned(model: str) -> bool:
 
 
 def _remembered(provider: str, model: str, base: str) -> Listing:
-    from platformdirs import user_data_path
-
-    path = user_data_path("treadle", appauthor=False) / "prices.json"
+    path = data_dir() / "prices.json"
     key, kept = "", dict[str, Listing]()
     with suppress(OSError, ValueError, ConfigError):
         key = f"{provider} {model} {base} {_data().stat().st_mtime_ns}"

@@ -50,7 +50,7 @@ class Router:
         await pool.release()
 
     async def reply(self, view: View, emit: Emit) -> Reply:
-        order = sorted(self._models, key=self._is_resting)
+        order = sorted(self._models, key=self._is_resting) if len(self._models) > 1 else self._models
         errors: list[ModelError] = []
         async with self:
             for model in order:
@@ -99,6 +99,10 @@ class Router:
 async def _attempt(model: Model, view: View, emit: Emit) -> Reply:
     try:
         reply = await model.reply(view, emit)
+    except ModelError as error:
+        if error.fault == "rejected" and view.tool_choice == "required":  # some servers cannot insist
+            return await _attempt(model, replace(view, tool_choice="auto"), emit)
+        raise
     except TreadleError:
         raise
     except Exception as error:  # a model of the user's own; the run still gets an outcome
@@ -110,7 +114,7 @@ async def _attempt(model: Model, view: View, emit: Emit) -> Reply:
 
 def _key(model: Model) -> Hashable:
     """What a rate limit applies to."""
-    return (model.route.url, model.name) if isinstance(model, Remote) else model.name
+    return (model.endpoint.base, model.name) if isinstance(model, Remote) else model.name
 
 
 def _is_local(model: Model) -> bool:

@@ -14,12 +14,12 @@ from treadle.core.messages import Call, text_of
 from treadle.core.ports.tool import Site, Tool, Toolbox, Toolset
 from treadle.core.setup import Offer, Setup
 from treadle.models import Router
+from treadle.places import data_dir
 from treadle.replay.compare import from_done_when
 from treadle.replay.redact import Redactor, is_redacted
 from treadle.runtime import answers, tree
 from treadle.runtime.driver import Driver
-from treadle.runtime.equipment import Equipment, is_built_in, site_of
-from treadle.stores import data_dir
+from treadle.runtime.equipment import Equipment, site_of, starts_nothing
 from treadle.tools.box import Box
 from treadle.tools.builtin.shell import Shell
 
@@ -58,7 +58,7 @@ class Today:
     async def open(self, stack: AsyncExitStack) -> None:
         """Only the built-in toolsets are known to start nothing."""
         for toolset in self.agent.parts.toolsets:
-            if self._live or is_built_in(toolset):
+            if self._live or starts_nothing(toolset):
                 self._boxes.append(await stack.enter_async_context(self._opening(toolset)))
             else:
                 self._boxes.append(None)

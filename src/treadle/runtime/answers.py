@@ -11,8 +11,8 @@ import msgspec
 
 from treadle.core.errors import ConfigError, ToolError
 from treadle.core.events import Checked
-from treadle.core.messages import Record
 from treadle.core.outcomes import Done, Outcome
+from treadle.core.record import Record
 from treadle.tools.threads import in_thread
 
 if TYPE_CHECKING:

@@ -22,10 +22,11 @@ from treadle.runtime.host import Kit, Left
 if TYPE_CHECKING:
     from treadle.runtime.driver import Driver
 
-_RETRY = (
-    "If the fault is temporary and a repeat is safe, do not answer yet: try again now. "
-    "Reply with the tool call."
-)
+
+async def perform_call(driver: "Driver", kit: Kit, call: Call) -> None:
+    """Run the tool and record how the call ended. A cancelled call records nothing: it is lost."""
+    with driver.trace.call(call):
+        await CallContext(driver, kit, call)._perform()
 
 
 class CallContext:
@@ -35,7 +36,10 @@ class CallContext:
         self._driver, self._kit, self._call = driver, kit, call
         self._spec = driver.state.specs.get(call.tool)
         self._loop = asyncio.get_running_loop()
-        self._deadline = asyncio.timeout(None)
+        # A sub-agent watches the clock itself, so that it stops with an outcome.
+        limits = () if self._is_dispatch() else (kit.timeout(call), tree.time_left(driver))
+        self._seconds = min([limit for limit in limits if limit is not None], default=None)
+        self._deadline = asyncio.timeout(self._seconds)
         self._pauses, self._remaining = 0, 0.0
         self._open = True
         self._dispatched: defaultdict[str, int] = defaultdict(int)
@@ -43,11 +47,6 @@ class CallContext:
         self._parked: list[NotDone] = []
         self._fault: BaseException | None = None
         self.accepted = False  # a child called the accept tool
-
-    async def perform(self) -> None:
-        """Run the tool and record how the call ended. A cancelled call records nothing: it is lost."""
-        with self._driver.trace.call(self._call):
-            await self._perform()
 
     async def _perform(self) -> None:
         try:
@@ -69,10 +68,6 @@ class CallContext:
             self._driver.journal.record(finished)
 
     async def _output(self) -> Output:
-        # A sub-agent watches the clock itself, so that it stops with an outcome.
-        limits = [] if self._is_dispatch() else [self._kit.timeout(self._call), tree.time_left(self._driver)]
-        seconds = min([limit for limit in limits if limit is not None], default=None)
-        self._deadline = asyncio.timeout(seconds)
         try:
             async with self._deadline:
                 return await self._kit.execute(self._call, self)
@@ -85,8 +80,8 @@ class CallContext:
             return Output.of("The tool failed: something that it waited for was cancelled.", "error")
         except Exception as error:
             if not self._deadline.expired():
-                return Output.of(f"The tool failed. {_describe(error)}\n{_RETRY}", "error")
-        late = f"The call to {self._call.tool} timed out after {seconds or 0:.3g} seconds."
+                return Output.of(f"{_describe(error)}\n{self._advice(error)}", "error")
+        late = f"The call to {self._call.tool} timed out after {self._seconds or 0:.3g} seconds."
         if self._spec is not None and self._spec.idempotent:
             return Output.of(late, "error")
         return Output.of(f"{late} It may have had effects: check before you repeat it.", "unknown")
@@ -222,6 +217,17 @@ class CallContext:
             self._pauses -= 1
             if self._open and not self._pauses and self._remaining and not self._deadline.expired():
                 self._deadline.reschedule(self._loop.time() + self._remaining)
+
+    def _advice(self, error: Exception) -> str:
+        tool = self._call.tool
+        if (tool, self._call.arguments) in self._driver.state.task.failed:
+            return "The same call failed before. Do not repeat it: if there is no other way, give up."
+        if isinstance(error, ConnectionError | TimeoutError):
+            return f"Such faults often pass. If a repeat is safe, retry now: call {tool} again."
+        return (
+            f"An argument may be wrong. Call {tool} with a corrected one, "
+            "or first look it up with another tool."
+        )
 
     def _note(self, topic: str, text: str) -> None:
         if self._open:

@@ -4,30 +4,26 @@ Starting, resuming, streaming, sub-agents, the service and replay are all this o
 """
 
 import asyncio
-from collections.abc import Awaitable
 from contextlib import AsyncExitStack, suppress
-from typing import TYPE_CHECKING, Any, TypeVar, assert_never
-
-from msgspec.structs import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, assert_never
 
 from treadle.core import events as e
 from treadle.core import steps
 from treadle.core.decide import decide
-from treadle.core.errors import AlreadyDecided, Expired, RunLost, ToolSourceError, TreadleError
+from treadle.core.errors import AlreadyDecided, Expired, ToolSourceError, TreadleError
 from treadle.core.messages import Call
 from treadle.core.outcomes import Cancelled, Done, Failed, Outcome, Refused, Request, Waiting
 from treadle.core.setup import Setup
+from treadle.core.state import stopped
 from treadle.runtime import telemetry, tree, turns
-from treadle.runtime.call import CallContext
+from treadle.runtime.call import perform_call
 from treadle.runtime.host import Kit, Left
 from treadle.runtime.journal import Journal
+from treadle.runtime.vigil import Vigil
 
 if TYPE_CHECKING:
     from treadle.runtime.agent import Agent
-
-T = TypeVar("T")
-
-GRACE = 5.0  # seconds for a cancelled tool to clean up
 
 
 class Driver:
@@ -40,12 +36,7 @@ class Driver:
         self.trace = telemetry.trace_of(self)
         self._kit: Kit | None = None
         self._setup: Setup | None = None  # the kit's, as last compared with the journal's
-        self._calls: set[asyncio.Task[None]] = set()
-        self._stirred = asyncio.Event()  # a call ended, mail came, or the driver was interrupted
-        self._waiting: asyncio.Timeout | None = None  # the wait that `_interrupt` cuts short
-        self._for_person = False  # any mail ends that wait, and not only a cancel
-        self._aborted = False  # `drive` itself was cancelled
-        self._fetches: set[asyncio.Task[None]] = set()  # of mail
+        self._vigil = Vigil(journal)
 
     async def drive(self) -> Outcome[Any]:
         """Cancelling this cancels the run, in order: the loop has its own task, so no write is torn."""
@@ -53,18 +44,17 @@ class Driver:
         try:
             return await asyncio.shield(loop)
         except asyncio.CancelledError:
-            self._aborted = True
-            self._interrupt()
+            self._vigil.abort()
             with suppress(Left, TreadleError):
                 await loop
             raise
 
     async def _hold(self) -> Outcome[Any]:
         """Work until the run has stopped and no mail is left, since nobody else would read it."""
-        journal, state = self.journal, self.state
+        journal, state, vigil = self.journal, self.state, self._vigil
         async with AsyncExitStack() as stack:
             stack.push_async_callback(journal.release)
-            stack.enter_context(self.host.store.watch(state.run, self._on_mail))
+            stack.enter_context(self.host.store.watch(state.run, vigil.on_mail))
             while True:
                 if self._has_work():
                     if journal.stored:
@@ -73,12 +63,12 @@ class Driver:
                         try:
                             outcome = await self._work(stack)
                         finally:
-                            await self._end_calls()
+                            await vigil.end_calls()
                         await self._stop(outcome)
                 else:
                     journal.take_mail()
                 await journal.commit(sync=True, release=True)
-                if state.outcome is not None and (not journal.held or self._aborted or self.agent is None):
+                if state.outcome is not None and (not journal.held or vigil.aborted or self.agent is None):
                     return state.outcome
 
     def _has_work(self) -> bool:
@@ -91,22 +81,22 @@ class Driver:
         return not isinstance(outcome, (Done, Refused)) and not (ended and self.journal.has_cancel())
 
     async def _work(self, stack: AsyncExitStack) -> Outcome[Any]:
-        journal, state = self.journal, self.state
+        journal, state, vigil = self.journal, self.state, self._vigil
         try:
             if self._kit is None and self.agent is not None and not journal.has_cancel():
-                self._kit = await self._interruptibly(stack.enter_async_context(self.host.equip(self)))
+                self._kit = await vigil.interruptibly(stack.enter_async_context(self.host.equip(self)))
         except ToolSourceError as error:
             journal.take_mail()
             return Failed("tool_source", str(error))
         while True:
             if (kit := self._kit) is not None:
                 self._configure(kit.setup())
-            self._stirred.clear()
+            vigil.stirred.clear()
             journal.take_mail()
             if self.host.leaving and not state.cancelling:
                 await self._leave()
                 continue
-            if (self._aborted or kit is None) and not state.cancelling:
+            if (vigil.aborted or kit is None) and not state.cancelling:
                 journal.record(e.CancelRequested())
             step = decide(state)
             if isinstance(step, steps.Stop):
@@ -123,7 +113,7 @@ class Driver:
                 self.journal.record(e.Configured(scrubbed))
 
     async def _perform(self, step: steps.Step, kit: Kit) -> Waiting | None:
-        journal = self.journal
+        journal, vigil = self.journal, self._vigil
         match step:
             case steps.Abandon(results):
                 await tree.close_descendants(self)
@@ -133,14 +123,14 @@ class Driver:
                 journal.record(event)
             case steps.Gate(calls):
                 for call in calls:
-                    if (ruling := await self._interruptibly(kit.gate(call))) is not None:
+                    if (ruling := await vigil.interruptibly(kit.gate(call))) is not None:
                         journal.record(ruling)
             case steps.Execute(calls):
                 await self._start(calls, kit)
-                await self._join()
+                await vigil.join()
             case steps.Join():
                 await journal.commit()
-                await self._join()
+                await vigil.join()
             case steps.AskModel() | steps.Compact() | steps.SumUp() | steps.Check():
                 await journal.commit()
                 if not journal.mail:
@@ -159,10 +149,10 @@ class Driver:
             self.journal.record(e.Capped(reason))
             return
         seconds = None if isinstance(step, steps.Check) else tree.time_left(self)
-        event = await self._interruptibly(turns.consult(step, self.journal, kit), seconds)
+        event = await self._vigil.interruptibly(turns.consult(step, self.journal, kit), seconds)
         if event is not None:
             self.journal.record(event)
-        elif seconds is not None and not self._told_to_stop():
+        elif seconds is not None and not self._vigil.told_to_stop:
             self.journal.record(e.ModelFailed("time", "The time limit came before the reply."))
 
     async def _start(self, calls: list[Call], kit: Kit) -> None:
@@ -171,21 +161,7 @@ class Driver:
             self.journal.record(e.CallStarted(call.id))
         await self.journal.commit(sync=True)
         for call in calls:
-            task = asyncio.create_task(CallContext(self, kit, call).perform())
-            self._calls.add(task)
-            task.add_done_callback(self._call_ended)
-
-    async def _join(self) -> None:
-        if not self.journal.mail:
-            await self._stirred.wait()
-        self._raise_faults()
-
-    def _call_ended(self, task: "asyncio.Task[None]") -> None:
-        if task.cancelled() or task.exception() is None:
-            self._calls.discard(task)
-        else:
-            self._interrupt()  # a fault of the store, not of the tool, for `_raise_faults`
-        self._stirred.set()
+            self._vigil.start(partial(perform_call, self, kit, call))
 
     async def _ask(self, requests: tuple[Request, ...]) -> bool:
         """Ask whoever is there. False if that leaves everything as it was."""
@@ -203,7 +179,7 @@ class Driver:
             if journal.mail:
                 break
             seconds = None if request.expires is None else request.expires - self.host.clock()
-            decided = await self._interruptibly(in_turn(request), seconds, for_person=True)
+            decided = await self._vigil.interruptibly(in_turn(request), seconds, for_person=True)
             tree.stop_the_clocks(self)
             if decided is not None:
                 with suppress(AlreadyDecided, Expired):
@@ -212,7 +188,7 @@ class Driver:
             if not journal.mail and request.expires is not None and request.expires <= self.host.clock():
                 journal.record(e.Decided(request.id))
                 return True
-        return bool(journal.mail) or self._aborted
+        return bool(journal.mail) or self._vigil.aborted
 
     async def _stop(self, outcome: Outcome[Any]) -> None:
         state = self.state
@@ -221,10 +197,7 @@ class Driver:
             self.journal.record(e.Configured(Setup(limits=agent.limits, origin=agent.origin)))
         if isinstance(outcome, (Cancelled, Done)) and (state.batch or state.charged):
             await tree.close_descendants(self)
-        if not isinstance(outcome, Done):
-            outcome = replace(outcome, partial=outcome.partial or state.task.text or None)
-        totals = {"run": state.run, "agent": state.start.agent, "turns": state.turns, "usage": state.usage}
-        self.journal.record(e.Stopped(replace(outcome, **totals)))
+        self.journal.record(stopped(state, outcome))
         tree.report_usage(self)
 
     async def _leave(self) -> None:
@@ -232,63 +205,11 @@ class Driver:
 
         Returns only if a cancel comes meanwhile, which is this driver's to obey.
         """
-        while self._calls and not self._told_to_stop():
-            self._stirred.clear()
+        vigil = self._vigil
+        while vigil.calls and not vigil.told_to_stop:
+            vigil.stirred.clear()
             await self.journal.commit()
-            await self._interruptibly(self._stirred.wait())
+            await vigil.interruptibly(vigil.stirred.wait())
         await self.journal.commit(sync=True)
         if not self.journal.has_cancel():
             raise Left(self.state.run)
-
-    async def _end_calls(self) -> None:
-        if self._calls:
-            for task in self._calls:
-                task.cancel()
-            await asyncio.wait(self._calls, timeout=GRACE)
-
-    # Interruption
-
-    async def _interruptibly(
-        self, work: Awaitable[T], seconds: float | None = None, *, for_person: bool = False
-    ) -> T | None:
-        """The work's result, or None if the time passed or the run was told to stop first."""
-        scope, result = asyncio.timeout(0 if self._told_to_stop() else seconds), None
-        try:
-            async with scope:
-                self._waiting, self._for_person = scope, for_person
-                result = await work
-        except TimeoutError:
-            if not scope.expired():
-                raise
-        finally:
-            self._waiting = None
-        self._raise_faults()
-        return result
-
-    def _raise_faults(self) -> None:
-        for task in (*self._calls, *self._fetches):
-            if task.done() and not task.cancelled():
-                task.result()
-        if not self.journal.held:
-            raise RunLost(f"The journal of run {self.state.run} could not be written, so its driver stopped.")
-
-    def _told_to_stop(self) -> bool:
-        return self._aborted or self.journal.has_cancel()
-
-    def _interrupt(self) -> None:
-        self._stirred.set()
-        if self._waiting is not None and not self._waiting.expired():
-            self._waiting.reschedule(0)
-
-    def _on_mail(self) -> None:
-        if self.journal.stored:
-            self._fetches.add(task := asyncio.create_task(self.journal.commit(fetch=True)))
-            task.add_done_callback(self._fetched)
-
-    def _fetched(self, task: "asyncio.Task[None]") -> None:
-        failed = not task.cancelled() and task.exception() is not None
-        if not failed:
-            self._fetches.discard(task)
-        if failed or self.journal.has_cancel() or (self._for_person and self.journal.mail):
-            self._interrupt()
-        self._stirred.set()

@@ -14,9 +14,9 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from treadle.core.errors import ConfigError
+from treadle.core.options import listed
 from treadle.core.text import seconds, suggest
 from treadle.runtime.parts import record
-from treadle.tools.box import listed
 
 if TYPE_CHECKING:
     from treadle.runtime.agent import Agent

@@ -19,8 +19,8 @@ from treadle.core.ports.tool import Arguments, Context, Output, Site, Subjects, 
 from treadle.core.setup import Offer, Setup
 from treadle.core.text import suggest
 from treadle.models import Router, connect
+from treadle.places import data_dir
 from treadle.runtime import answers, gate, own_tools, tree
-from treadle.stores import data_dir
 from treadle.tools.search import defer
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ class Equipment:
             offers=tuple(
                 Offer(_name(toolset), box.instructions, tuple(tool.spec.name for tool in box.tools))
                 for toolset, box in zip(agent.parts.toolsets, self._boxes, strict=True)
-                if not is_built_in(toolset)
+                if not starts_nothing(toolset)
             ),
         )
         # As it will read from the journal, so that an unchanged agent compares equal after a restart.
@@ -177,9 +177,8 @@ class Equipment:
         return await answers.check(self._agent, text, Path(self._driver.state.start.workspace))
 
 
-def is_built_in(toolset: Toolset) -> bool:
-    """Opening one of these starts nothing."""
-    return type(toolset).__module__.startswith(("treadle.tools.builtin.", "treadle.tools.skills."))
+def starts_nothing(toolset: Toolset) -> bool:
+    return vars(type(toolset)).get("starts_nothing", False) is True  # a subclass may start anything
 
 
 def _name(toolset: Toolset) -> str:

@@ -6,9 +6,9 @@ import logging
 from msgspec.structs import replace
 
 from treadle.core.apply import apply, begin, fold
+from treadle.core.apply.follows import objection
 from treadle.core.errors import RunBusy
 from treadle.core.events import CancelRequested, Event, Live, Started
-from treadle.core.follows import objection
 from treadle.core.ports.store import Lease, Mail
 from treadle.core.state import State, summarise
 from treadle.runtime.host import Host, Update
@@ -95,7 +95,7 @@ class Journal:
                 except BaseException:
                     await self.release()  # the state is now ahead of the journal, so it must not be used
                     raise
-                self.mail = [letter for letter in mail if letter.id not in self._taken]
+                self.mail = [letter for letter in mail if letter.id not in self._taken] if mail else []
                 if release and not mail:
                     self._lease = None
             if self.host.watchers:

@@ -10,7 +10,7 @@ from treadle.core.errors import ToolError
 from treadle.core.messages import Text, ToolSpec
 from treadle.core.outcomes import Done, Failed, Outcome
 from treadle.core.ports.tool import Arguments, Context, Output, Tool
-from treadle.core.state import ASK_HUMAN, DISPATCH, RECALL
+from treadle.core.state import ASK_HUMAN, DISPATCH, GIVE_UP, RECALL
 from treadle.core.text import suggest
 from treadle.runtime import next_run
 from treadle.runtime.recall import recall
@@ -123,8 +123,8 @@ BY_NAME = {
         ["question"],
         _in_the_core,
     ),
-    "give_up": _own(
-        "give_up",
+    GIVE_UP: _own(
+        GIVE_UP,
         "End the task as not done. Use it when the task cannot be done with the tools that you have.",
         {"reason": {"type": "string"}},
         ["reason"],

@@ -10,6 +10,7 @@ import msgspec
 
 from treadle.core.errors import ConfigError
 from treadle.core.messages import Settings
+from treadle.core.options import listed
 from treadle.core.ports.model import Model
 from treadle.core.ports.tool import Tool, Toolset
 from treadle.core.rules import Permissions
@@ -18,7 +19,6 @@ from treadle.core.text import seconds, suggest
 from treadle.models import Price
 from treadle.runtime import own_tools
 from treadle.runtime.answers import Review
-from treadle.tools.box import listed
 from treadle.tools.builtin import BUILTINS, builtin
 from treadle.tools.python import as_tool, load_tools
 from treadle.tools.shape import Shape, shape_of

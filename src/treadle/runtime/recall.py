@@ -56,12 +56,8 @@ def _entries(journals: Mapping[str, Sequence[Event]], own: str) -> Entries:
     return entries
 
 
-def _text(content: Sequence[Content]) -> str:
-    return "\n".join(part.text for part in content if isinstance(part, Text))
-
-
 def _page(content: Sequence[Content], offset: int, room: int) -> Output:
-    text = _text(content)
+    text = clip.whole_text(content)
     start = max(0, len(text) + offset) if offset < 0 else offset
     if start > len(text):
         raise ToolError(f"The offset is past the end: there are {len(text)} characters.")
@@ -73,7 +69,7 @@ def _page(content: Sequence[Content], offset: int, room: int) -> Output:
 
 def _search(entries: Entries, query: str, room: int) -> str:
     """The whole query if it occurs anywhere, and otherwise its words, the rarest first."""
-    texts = {name: _text(content) for name, content in entries.items()}
+    texts = {name: clip.whole_text(content) for name, content in entries.items()}
     hits = list(islice(_matches(texts, query), MATCHES))
     if not hits:
         by_word = [list(islice(_matches(texts, word), MATCHES)) for word in query.split()[:8]]

@@ -3,12 +3,12 @@
 import asyncio
 from typing import TYPE_CHECKING, Any, Literal
 
+from treadle.core.apply import fold
 from treadle.core.errors import ConfigError
 from treadle.core.events import Decided, Event
 from treadle.core.outcomes import Decision, Request, Waiting
 from treadle.core.ports.store import Query
-from treadle.core.setup import Origin
-from treadle.core.state import last_setup
+from treadle.core.state import last_setup, summarise
 from treadle.core.summary import Summary
 from treadle.runtime import tree
 from treadle.runtime.launch import Location, host_for
@@ -94,15 +94,16 @@ class Runs:
                 await asyncio.sleep(0.05)
         return await self.get(root.run)
 
-    async def origin(self, run: str) -> Origin | None:
-        """Where the agent of this run's tree came from. None if it was defined in a program."""
-        return last_setup(await self.store.events((await self.get(run)).root)).origin
+    async def rebuild(self) -> int:
+        """Derive the lists of runs and requests from the journals again. Returns the number of runs."""
+        return await self.store.rebuild(lambda events: summarise(fold(events)))
 
     async def agent(self, run: str) -> "Agent[Any]":
         """The agent of this run's tree, read again from its file and options."""
         from treadle.runtime.agent_file import load
 
-        if (origin := await self.origin(run)) is None:
+        root = (await self.get(run)).root
+        if (origin := last_setup(await self.store.events(root)).origin) is None:
             raise ConfigError(
                 f"Run {run} has no agent file. Go on from its program: await agent.resume({run!r})."
             )

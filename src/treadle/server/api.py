@@ -13,7 +13,7 @@ from treadle.runtime.host import Update
 from treadle.server import shapes
 from treadle.server.shapes import described
 from treadle.server.web import Acting, frames_of, parsed, reply, streamed
-from treadle.stores.outbox import Delivery, State
+from treadle.stores.service.outbox import Delivery, State
 
 router = APIRouter(prefix="/api")
 

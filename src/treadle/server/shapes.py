@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from treadle.core.outcomes import RequestKind, Verb
 from treadle.harness.overview import AgentStatus
-from treadle.stores.outbox import Delivery
+from treadle.stores.service.outbox import Delivery
 
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
 Words = Annotated[str, Meta(min_length=1)]

@@ -7,10 +7,10 @@ in the blobs table. JSON never holds a raw NUL, so no text can pass for such a r
 import hashlib
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from treadle.core.errors import StoreError
 from treadle.core.events import FORMAT, Event
@@ -28,7 +28,7 @@ _encode = msgspec.json.Encoder().encode
 _decoders: dict[type, Callable[[bytes | Raw], Any]] = {}
 
 
-class Packed(NamedTuple):
+class Packed(Struct, frozen=True, gc=False):
     body: bytes
     blobs: dict[str, bytes | memoryview]
 

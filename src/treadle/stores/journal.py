@@ -3,20 +3,22 @@
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from treadle.core.errors import NotFound, RunBusy, RunLost, StoreError
 from treadle.core.events import FORMAT, Decided, Event
 from treadle.core.ports.store import Lease, Mail
 from treadle.core.summary import Summary
-from treadle.stores import codec, endings, requests
+from treadle.stores import codec, requests
 from treadle.stores.codec import Packed
 from treadle.stores.database import Connection, Leases
+from treadle.stores.service import endings
 
 RUNNING = "running"  # the outcome column of a run that has none
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True):
     """What one append records, encoded before the transaction so that the lock is held briefly."""
 
     events: Sequence[Event]

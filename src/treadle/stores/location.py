@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from treadle.core.errors import ConfigError
+from treadle.places import data_dir
 from treadle.stores.database import Database
 from treadle.stores.sqlite import SQLite
 from treadle.stores.store import SqlStore
@@ -15,13 +16,6 @@ Location = str | os.PathLike[str] | None
 MEMORY = ":memory:"
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _stores: dict[str, SqlStore] = {}
-
-
-def data_dir() -> Path:
-    """Treadle's folder in the user's data directory. It may not exist yet."""
-    from platformdirs import user_data_path
-
-    return user_data_path("treadle", appauthor=False)
 
 
 def open_store(location: Location = None) -> SqlStore:

@@ -10,7 +10,7 @@ from treadle.core.errors import ToolError
 from treadle.stores.codec import encodable
 from treadle.stores.database import Connection, Database
 from treadle.stores.listing import bounded
-from treadle.stores.search import fold
+from treadle.stores.search import plain
 
 MAX_KEY = 200  # characters
 MAX_NOTE = 20_000
@@ -65,9 +65,9 @@ class Notes(Struct, frozen=True):
 
 def _ranked(notes: list[tuple[str, str]], query: str) -> list[tuple[str, str]]:
     """BM25: rare words and short notes count for more. A key counts twice. Ties keep their order."""
-    texts = [fold(f"{key} {key} {note}") for key, note in notes]
+    texts = [plain(f"{key} {key} {note}") for key, note in notes]
     average = sum(map(len, texts)) / max(len(texts), 1)
-    words = re.findall(r"[^\W_]+", fold(query)) or fold(query).split()
+    words = re.findall(r"[^\W_]+", plain(query)) or plain(query).split()
     scores: dict[int, float] = {}
     for word in list(dict.fromkeys(words))[:_MAX_WORDS]:
         # An ASCII word matches the start of a word. Other scripts may not put spaces between words.

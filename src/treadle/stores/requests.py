@@ -13,18 +13,20 @@ from treadle.core.summary import Summary
 from treadle.stores import codec
 from treadle.stores.database import Connection
 
+OPEN = "state = 'open' AND (expires IS NULL OR expires > ?)"  # given the time
+_NEWS = frozenset({Requested, Decided})
+
 
 def follow(connection: Connection, summary: Summary, events: Sequence[Event], asking: str) -> None:
     """Bring a run's rows in line with its summary. `asking` is the digest from last time."""
-    news = [event for event in events if isinstance(event, Requested | Decided)]
     latest = codec.digest(codec.encode(summary.requests))[:16] if summary.requests else ""
-    if latest == asking and not news:
+    if latest == asking and _NEWS.isdisjoint(map(type, events)):
         return
     run, listed = summary.run, {request.id: request for request in summary.requests}
-    asked = {event.request.id: event.request for event in news if isinstance(event, Requested)}
+    asked = {event.request.id: event.request for event in events if isinstance(event, Requested)}
     for request in (asked | listed).values():
         _save(connection, run, request)
-    decided = {event.request: _state(event) for event in news if isinstance(event, Decided)}
+    decided = {event.request: _state(event) for event in events if isinstance(event, Decided)}
     # `|| ''` keeps the planner off the inbox index, which holds every run's open requests.
     for (id,) in connection.run("SELECT id FROM requests WHERE run = ? AND state || '' = 'open'", run):
         if id not in listed:
@@ -54,8 +56,7 @@ def close(connection: Connection, event: Decided) -> None:
 
 def inbox(connection: Connection, limit: int, offset: int) -> list[Request]:
     rows = connection.run(
-        "SELECT body FROM requests WHERE state = 'open' AND (expires IS NULL OR expires > ?)"
-        " ORDER BY created, id LIMIT ? OFFSET ?",
+        f"SELECT body FROM requests WHERE {OPEN} ORDER BY created, id LIMIT ? OFFSET ?",
         time.time(),
         limit,
         offset,
@@ -64,7 +65,7 @@ def inbox(connection: Connection, limit: int, offset: int) -> list[Request]:
 
 
 def is_open(connection: Connection, id: str) -> bool:
-    sql = "SELECT 1 FROM requests WHERE id = ? AND state = 'open' AND (expires IS NULL OR expires > ?)"
+    sql = f"SELECT 1 FROM requests WHERE id = ? AND {OPEN}"
     return bool(connection.run(sql, id, time.time()))
 
 

@@ -14,13 +14,13 @@ from treadle.stores.database import Connection, marks
 _PAGE = 200  # runs, and entries, read at a time
 
 
-def fold(text: str) -> str:
+def plain(text: str) -> str:
     """The form in which text is compared: case, and how an accent was typed, do not matter."""
     return unicodedata.normalize("NFKC", text).casefold()
 
 
 def runs(connection: Connection, query: Query) -> list[Summary]:
-    words = set(fold(codec.encodable(query.search or "")).split())
+    words = set(plain(codec.encodable(query.search or "")).split())
     start = listing.bounded(query.offset)
     hits = islice(_matches(connection, query, words), start, listing.bounded(start + max(query.limit, 0)))
     return [codec.load(connection, body, Summary) for body in hits]
@@ -50,10 +50,10 @@ def _entries(connection: Connection, runs: list[str]) -> Iterator[tuple[str, byt
 def _found(connection: Connection, body: bytes, words: set[str]) -> set[str]:
     body = codec.unpack(connection, body)
     if b"\\" not in body:  # with nothing escaped, a word that is not in the JSON is not in its text
-        raw = fold(body.decode(errors="replace"))
+        raw = plain(body.decode(errors="replace"))
         if not any(word in raw for word in words):
             return set()
-    text = fold("\n".join(_texts(codec.load(connection, body, object))))
+    text = plain("\n".join(_texts(codec.load(connection, body, object))))
     return {word for word in words if word in text}
 
 

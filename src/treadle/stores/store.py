@@ -38,12 +38,6 @@ class SqlStore:
     def close(self) -> None:
         self.database.close()
 
-    async def create(self, events: Sequence[Event], summary: Summary) -> bool:
-        entry, quick = await self._entry(events, summary)
-        return await self.database.write(
-            lambda connection: journal.create(connection, entry, None), quick=quick
-        )
-
     async def begin(self, events: Sequence[Event], summary: Summary) -> Lease | None:
         entry, quick = await self._entry(events, summary)
         lease = Lease(summary.run, self._leases.token())

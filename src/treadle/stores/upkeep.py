@@ -5,8 +5,9 @@ from functools import partial
 
 from treadle.core.events import Decided, Event
 from treadle.core.summary import Summary
-from treadle.stores import codec, endings, journal, requests
+from treadle.stores import codec, journal, requests
 from treadle.stores.database import Connection, Database, Leases, batches, marks
+from treadle.stores.service import endings
 
 _BATCH = 50  # runs in one transaction, so that live runs can write between them
 _UNFINISHED = (journal.RUNNING, "waiting")

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, cast
 
+from treadle.core.secrets import URL_PASSWORD
 from treadle.tools.results import clean
 from treadle.tools.threads import in_thread
 
@@ -24,7 +25,6 @@ _SECRET_NAME = re.compile(
     r"|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|APIKEY|(TOKEN|(^|_)(KEY|PASS|PAT))S?($|_)|^OTEL_.*HEADERS$",
     re.IGNORECASE,
 )
-URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 
 
 async def run_command(

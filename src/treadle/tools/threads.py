@@ -8,8 +8,10 @@ import asyncio
 import contextvars
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, TypeVarTuple
@@ -17,9 +19,46 @@ from typing import Any, TypeVar, TypeVarTuple
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-_Job = tuple["asyncio.Future[Any]", contextvars.Context, Callable[..., Any], tuple[Any, ...]]
-
 _IDLE_SECONDS = 30
+_MOMENT = 0.0005  # seconds for which the loop waits in place, since being woken costs more than a quick job
+
+
+class _Job:
+    quick = True  # the job that ended last took no more than a moment, and so may the next
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self._work = partial(contextvars.copy_context().run, function, *args)
+        self._ended: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def run(self, then: Callable[[], None]) -> None:
+        """In a thread. `then` comes before the caller wakes."""
+        began = time.monotonic()
+        try:
+            value, error = self._work(), None
+        except BaseException as raised:
+            value, error = None, contained(raised)
+        _Job.quick = time.monotonic() - began < _MOMENT
+        then()
+        self._ended.put((value, error))
+        if (waiter := self._waiter) is not None:
+            with suppress(RuntimeError):  # the loop has closed
+                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+
+    async def result(self) -> Any:
+        try:
+            value, error = self._ended.get(_Job.quick, _MOMENT)
+        except Empty:
+            _Job.quick = False
+            self._waiter = asyncio.get_running_loop().create_future()
+            if self._ended.empty():  # or it ended just now, and may not have seen the waiter
+                await self._waiter
+            value, error = self._ended.get_nowait()
+        if error is not None:
+            raise error
+        return value
+
+
 _idle: list[SimpleQueue[_Job]] = []  # each list operation is atomic, so there is no lock
 _importing = threading.Lock()
 _loaded: set[str] = set()
@@ -30,14 +69,14 @@ if hasattr(os, "register_at_fork"):
 
 async def in_thread(function: Callable[[*Ts], T], *args: *Ts) -> T:
     """Call `function` off the event loop. Cancelling returns at once and leaves it running."""
-    future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
     try:
         inbox = _idle.pop()
     except IndexError:
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="treadle-tool", daemon=True).start()
-    inbox.put((future, contextvars.copy_context(), function, args))
-    return await future
+    inbox.put(job := _Job(function, args))
+    value: T = await job.result()
+    return value
 
 
 async def preload(module: str) -> None:
@@ -65,35 +104,16 @@ def contained(error: BaseException) -> Exception:
 
 
 def _serve(inbox: SimpleQueue[_Job]) -> None:
+    rest = partial(_idle.append, inbox)  # so that the caller's next job finds this thread
     while True:
         try:
-            _work(inbox, *inbox.get(timeout=_IDLE_SECONDS))
+            inbox.get(timeout=_IDLE_SECONDS).run(rest)
         except Empty:
             with suppress(ValueError):  # just taken, so a job is on its way
                 _idle.remove(inbox)
                 return
 
 
-def _work(
-    inbox: SimpleQueue[_Job],
-    future: "asyncio.Future[Any]",
-    context: contextvars.Context,
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-) -> None:
-    try:
-        value, error = context.run(function, *args), None
-    except BaseException as raised:
-        value, error = None, contained(raised)
-    _idle.append(inbox)  # before the caller wakes, so that its next call finds this thread
-    with suppress(RuntimeError):  # the loop has closed
-        future.get_loop().call_soon_threadsafe(_settle, future, value, error)
-
-
-def _settle(future: "asyncio.Future[Any]", value: object, error: Exception | None) -> None:
-    if future.done():
-        return
-    if error is None:
-        future.set_result(value)
-    else:
-        future.set_exception(error)
+def _wake(waiter: "asyncio.Future[None]") -> None:
+    if not waiter.done():
+        waiter.set_result(None)

@@ -15,7 +15,7 @@ from prompt_toolkit.shortcuts import CompleteStyle
 from treadle.cli.terminal import output
 from treadle.cli.terminal.asking import Interrupt, screen
 from treadle.core.secrets import Scrubber, secrets_in
-from treadle.stores import data_dir
+from treadle.places import data_dir
 
 
 async def typed(commands: Iterable[str], secrets: Iterable[str], remember: bool) -> AsyncIterator[str]:

@@ -58,9 +58,6 @@ class Store(Protocol):
     def files(self) -> tuple[Path, ...]:
         """The files that hold it, if any, including those that may appear later."""
 
-    async def create(self, events: Sequence[Event], summary: Summary) -> bool:
-        """Durably record a run that nobody drives yet. False, and no change, if the id exists."""
-
     async def begin(self, events: Sequence[Event], summary: Summary) -> Lease | None:
         """Record a run and claim it in one step. None, and no change, if the id exists."""
 

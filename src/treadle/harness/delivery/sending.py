@@ -16,9 +16,10 @@ from treadle.harness.errors import Conflict
 from treadle.harness.station import Station
 from treadle.runtime.agent import Agent
 from treadle.runtime.duties import Target
-from treadle.stores import codec, outbox
+from treadle.stores import codec
 from treadle.stores.database import Connection
-from treadle.stores.outbox import Delivery
+from treadle.stores.service import outbox
+from treadle.stores.service.outbox import Delivery
 
 PAUSES = (1, 3, 10, 60, 300, 1800, 7200, 21600, 43200)  # seconds after each failure; the last repeats
 

@@ -15,7 +15,7 @@ from treadle.core.text import shorten
 from treadle.harness import signatures
 from treadle.harness.delivery import wording
 from treadle.runtime.duties import PLACES, Target, ToApprise, ToCommand, ToFile, ToWebhook
-from treadle.stores.outbox import Delivery
+from treadle.stores.service.outbox import Delivery
 from treadle.tools.process import run_command
 from treadle.tools.saving import save
 from treadle.tools.threads import in_thread

@@ -9,7 +9,7 @@ import msgspec
 
 from treadle.core.calls import derive_id
 from treadle.core.errors import ConfigError
-from treadle.tools.box import listed
+from treadle.core.options import listed
 
 DEEPEST = 100
 _FIELD = re.compile(r"\{([A-Za-z_][\w.*-]*)\}")

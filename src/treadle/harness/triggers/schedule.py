@@ -21,9 +21,9 @@ from treadle.harness.station import Station
 from treadle.harness.triggers.cron import next_slot
 from treadle.runtime.agent import Agent
 from treadle.runtime.duties import Cron
-from treadle.stores import timers, workers
 from treadle.stores.database import Connection
-from treadle.stores.timers import Timer
+from treadle.stores.service import timers, workers
+from treadle.stores.service.timers import Timer
 
 LATE = 120.0  # seconds after which a slot counts as missed though a service was up, as on a laptop that slept
 

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from msgspec.structs import replace
-
 from treadle.core.errors import NotFound, RunBusy, RunLost, StoreError, TreadleError
 from treadle.core.events import CallFinished, Charged, Event, Replied, Resumed, Stopped
 from treadle.core.outcomes import Failed, NotDone, Refused, Waiting
 from treadle.core.setup import Setup
+from treadle.core.state import stopped
 from treadle.harness import admission, logs
 from treadle.harness.errors import Rejected
 from treadle.harness.station import Station
@@ -92,18 +91,11 @@ def _failure(error: Exception, run: str) -> NotDone:
 
 
 async def _stop(journal: Journal, outcome: NotDone) -> None:
-    state = journal.state
     try:
         while journal.held:  # mail that comes meanwhile keeps the lease
             journal.record(Resumed())
             journal.take_mail()
-            totals = {
-                "run": state.run,
-                "agent": state.start.agent,
-                "turns": state.turns,
-                "usage": state.usage,
-            }
-            journal.record(Stopped(replace(outcome, **totals)))
+            journal.record(stopped(journal.state, outcome))
             await journal.commit(sync=True, release=True)
     finally:
         await journal.release()

@@ -9,8 +9,8 @@ from treadle.harness.station import Station
 from treadle.harness.triggers import schedule
 from treadle.harness.work.engine import Engine, Job
 from treadle.runtime.agent import Agent
-from treadle.stores import outbox, timers
 from treadle.stores.database import Connection
+from treadle.stores.service import outbox, timers
 
 WINDOW = 100  # of one agent's runs that wait in the engine; the rest of a burst waits in the store
 CHORES = 25  # of one agent's deliveries under way

@@ -1,7 +1,7 @@
 """Whether a running service will drive an agent's runs, so that the command line need not."""
 
 from treadle.core.ports.store import Store
-from treadle.stores import workers
+from treadle.stores.service import workers
 from treadle.stores.store import SqlStore
 
 

@@ -16,8 +16,8 @@ from treadle.harness.triggers import schedule
 from treadle.harness.work import driving, due
 from treadle.harness.work.due import Feeder
 from treadle.harness.work.engine import Engine, Job, Lane
-from treadle.stores import endings, workers
 from treadle.stores.database import Connection
+from treadle.stores.service import endings, workers
 from treadle.tools.threads import preload
 
 LOOK = 0.25  # seconds between looks at the store for what other processes put there

@@ -17,6 +17,7 @@ class Response:
         self.complete = False
         self.reusable = False  # the connection can carry another request
         self._head = 0
+        self.on_body = self.pieces.append  # the parser's callback for each chunk, which so runs no Python
         self._parser = HttpResponseParser(self)
         # These guard servers against smuggled requests. Scripts that pose as a model break them.
         self._parser.set_dangerous_leniencies(
@@ -43,7 +44,7 @@ class Response:
         framed = "content-length" in self.headers or "transfer-encoding" in self.headers
         self.complete = self.complete or (self.status > 0 and not framed)
 
-    # The parser's callbacks
+    # The parser's other callbacks
 
     def on_message_begin(self) -> None:
         self.reusable = False
@@ -59,9 +60,6 @@ class Response:
             self.status = status
         else:  # an interim response, which the real one follows
             self.headers.clear()
-
-    def on_body(self, body: bytes) -> None:
-        self.pieces.append(body)
 
     def on_message_complete(self) -> None:
         if self.status:

@@ -46,7 +46,8 @@ class Route:
         self._idle_time = number("TREADLE_IDLE_TIMEOUT", 300.0) or math.inf
 
     async def post(self, body: bytes, headers: dict[str, str], reader: Reader) -> None:
-        request = b"%b%bContent-Length: %d\r\n\r\n%b" % (self._opening, lines(headers), len(body), body)
+        own = lines(headers) if headers else b""
+        request = b"%b%bContent-Length: %d\r\n\r\n%b" % (self._opening, own, len(body), body)
         connection = pool.take(self._way) or await self._connect()
         try:
             response = await connection.send(request, self._idle_time)

@@ -5,8 +5,8 @@ import os
 import ssl
 from base64 import b64encode
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 from yarl import URL
 
@@ -20,8 +20,9 @@ class ProxyRefused(OSError):
     """Its argument is the proxy's status."""
 
 
-class Way(NamedTuple):
-    """Requests with the same way can share a connection."""
+@dataclass(frozen=True, eq=False)
+class Way:
+    """Requests with the same way can share a connection. `way_to` makes only one of each."""
 
     origin: URL
     proxy: URL | None
@@ -65,7 +66,10 @@ def way_to(url: URL) -> Way:
     proxy, trust = _proxy(url), None
     if "https" in (url.scheme, proxy and proxy.scheme):
         trust = _trust(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-    return Way(url.origin(), proxy, trust)
+    return _way(url.origin(), proxy, trust)
+
+
+_way = cache(Way)
 
 
 def lines(fields: Mapping[str, str]) -> bytes:

@@ -8,7 +8,7 @@ import msgspec
 from treadle.core.errors import ConfigError
 from treadle.core.messages import Reply, View
 from treadle.core.ports.model import Emit
-from treadle.models.local.process import Host
+from treadle.models.local.process import Keeper
 from treadle.models.local.prompt import render
 from treadle.models.local.source import Source, home, locate, traits
 from treadle.models.local.wire import sampling
@@ -17,7 +17,7 @@ __all__ = ["LocalModel", "connect", "raw_request"]
 
 _PACKAGES = ("onnxruntime_genai", "onnx", "numpy", "tokenizers", "huggingface_hub", "llguidance", "filelock")
 
-_host = cache(Host)  # one for each source, however many agents name it
+_keeper = cache(Keeper)  # one for each source, however many agents name it
 
 
 class LocalModel:
@@ -30,7 +30,7 @@ class LocalModel:
         # Both raise for what the model cannot take, and should do so before any download.
         render(view, thinks=False)
         sampling(view.settings)
-        reply = await _host(self._source).reply(view, emit)
+        reply = await _keeper(self._source).reply(view, emit)
         return msgspec.structs.replace(reply, model=self.name)
 
 

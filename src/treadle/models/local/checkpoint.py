@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.core.errors import ConfigError
-from treadle.core.messages import Record
+from treadle.core.record import Record
 from treadle.models.local.prompt import END, START
 from treadle.models.local.source import read_json
 

@@ -11,7 +11,7 @@ from tokenizers.decoders import DecodeStream
 
 from treadle.core.errors import ModelError
 from treadle.core.events import Progress
-from treadle.core.messages import Call, Reply, Stop, Usage, View
+from treadle.core.messages import Call, Reply, StopReason, Usage, View
 from treadle.core.ports.model import Emit
 from treadle.models.local import prompt
 from treadle.models.local.checkpoint import Floats
@@ -68,7 +68,7 @@ class Engine:
             if len(tokens) > 2 * _CHUNK:
                 emit(Progress("Reading the prompt", min(start + _CHUNK, len(tokens)), len(tokens)))
 
-    def _write(self, view: View, reader: Reader, check: Callable[[], None]) -> tuple[Stop, int]:
+    def _write(self, view: View, reader: Reader, check: Callable[[], None]) -> tuple[StopReason, int]:
         sampler, stream = Sampler(view, self._vocabulary), DecodeStream(skip_special_tokens=False)
         written = 0
         while True:

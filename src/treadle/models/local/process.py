@@ -25,7 +25,7 @@ from treadle.core.events import Delta, Progress
 from treadle.core.messages import Reply, View
 from treadle.core.ports.model import Emit
 from treadle.models.local.source import Source
-from treadle.models.local.wire import CANCEL, Announced, Answered, Failed, Report, line
+from treadle.models.local.wire import CANCEL, Announced, Answered, Faulted, Report, line
 
 _log = logging.getLogger("treadle")
 _QUIET = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -43,7 +43,7 @@ class _Job:
             self.loop.call_soon_threadsafe(self.reports.put_nowait, report)
 
 
-class Host:
+class Keeper:
     """Serves replies in the order asked, and starts the process whenever there is none."""
 
     def __init__(self, source: Source) -> None:
@@ -65,7 +65,7 @@ class Host:
                         _log.warning("%s", text)
                     case Answered(reply):
                         return reply
-                    case Failed(message, fault, window):
+                    case Faulted(message, fault, window):
                         raise ModelError(message, fault, window=window)
                     case _:
                         assert_never(report)
@@ -84,7 +84,7 @@ class Host:
                 process = process if process and process.alive() else _Process(self._source)
                 job.tell(self._run(job, process))
             except OSError as error:
-                job.tell(Failed(f"The local model's process could not start: {error}"))
+                job.tell(Faulted(f"The local model's process could not start: {error}"))
 
     def _run(self, job: _Job, process: "_Process") -> Report:
         process.send(job.view)  # this may wait for the process, so not under the lock
@@ -94,7 +94,7 @@ class Host:
                 process.send(CANCEL)
         try:
             for report in process.reports():
-                if isinstance(report, Answered | Failed):
+                if isinstance(report, Answered | Faulted):
                     return report
                 job.tell(report)
         finally:
@@ -131,11 +131,11 @@ class _Process:
             if data.endswith(b"\n"):
                 yield msgspec.json.decode(data, type=Report)
 
-    def obituary(self) -> Failed:
+    def obituary(self) -> Faulted:
         status = self._child.wait()
         self._errors.seek(0)
         last = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
         if status > 0:
-            return Failed(f"The local model's process failed with status {status}: {last}")
+            return Faulted(f"The local model's process failed with status {status}: {last}")
         message = "The local model's process was stopped, perhaps for lack of memory; it needs about 4 GB."
-        return Failed(f"{message} {last}".strip(), "unavailable")
+        return Faulted(f"{message} {last}".strip(), "unavailable")

@@ -6,8 +6,9 @@ import uuid
 import msgspec
 
 from treadle.core.events import Delta
-from treadle.core.messages import Call, Part, Record, Text, Thought
+from treadle.core.messages import Call, Part, Text, Thought
 from treadle.core.ports.model import Emit
+from treadle.core.record import Record
 from treadle.models.local.prompt import CALL, END_CALL, END_THINK
 
 # Small models sometimes open a reply with a call that has no tag, the wrong tag or a code fence.

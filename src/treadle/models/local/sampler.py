@@ -24,7 +24,7 @@ class Sampler:
     """Serves one reply."""
 
     def __init__(self, view: View, vocabulary: Vocabulary) -> None:
-        marks, may_call = vocabulary.marks, bool(view.tools) and view.may_call
+        marks, may_call = vocabulary.marks, bool(view.tools) and view.tool_choice != "none"
         self._temperature = view.settings.temperature or 0.0
         self._options = sampling(view.settings)
         self._random = np.random.default_rng(self._options.seed)
@@ -33,6 +33,7 @@ class Sampler:
         self._banned += [marks[mark] for mark in unwanted if mark in marks]
         self._end_think = [marks[END_THINK]] if END_THINK in marks else []
         self._call = marks.get(CALL) if may_call else None
+        self._must_call = view.tool_choice == "required"
         # A call must stay possible, and it can be told from an answer only where one token opens it.
         self._grammar = None if may_call and self._call is None else _grammar(view, vocabulary)
 
@@ -41,6 +42,9 @@ class Sampler:
         if thinking:
             return self._draw(logits)
         logits[self._end_think] = -np.inf
+        if self._must_call and self._call is not None:
+            self._must_call, self._grammar = False, None
+            return self._call
         if self._grammar is None:
             return self._draw(logits)
         allowed = np.frombuffer(self._grammar.compute_logit_bias(), np.uint8)[: len(logits)] > 0

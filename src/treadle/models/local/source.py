@@ -8,7 +8,7 @@ from typing import TypeVar
 import msgspec
 
 from treadle.core.errors import ConfigError
-from treadle.core.messages import Record
+from treadle.core.record import Record
 from treadle.core.text import decode
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM3-3B"

@@ -8,7 +8,8 @@ from msgspec import Meta
 
 from treadle.core.errors import ModelError, ModelFault
 from treadle.core.events import Delta, Progress
-from treadle.core.messages import Record, Reply, Settings
+from treadle.core.messages import Reply, Settings
+from treadle.core.record import Record
 
 CANCEL = b"cancel\n"  # every other line to the process is a View
 
@@ -23,13 +24,13 @@ class Answered(Record, frozen=True, tag="answered"):
     reply: Reply
 
 
-class Failed(Record, frozen=True, tag="failed"):
+class Faulted(Record, frozen=True, tag="faulted"):
     message: str
     fault: ModelFault = "rejected"
     window: int | None = None
 
 
-Report = Delta | Progress | Announced | Answered | Failed  # each view ends with one of the last two
+Report = Delta | Progress | Announced | Answered | Faulted  # each view ends with one of the last two
 Tell = Callable[[Report], None]
 
 

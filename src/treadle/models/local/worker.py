@@ -14,7 +14,7 @@ from treadle.core.messages import View
 from treadle.models.local.engine import Engine
 from treadle.models.local.prepare import prepare
 from treadle.models.local.source import Source
-from treadle.models.local.wire import CANCEL, Answered, Failed, Report, line
+from treadle.models.local.wire import CANCEL, Answered, Faulted, Report, line
 
 
 class _Cancelled(Exception):
@@ -52,13 +52,13 @@ class Worker:
             self._engine = self._engine or self._load()
             return Answered(self._engine.reply(view, self._emit, self._check))
         except _Cancelled:
-            return Failed("The reply was cancelled.")
+            return Faulted("The reply was cancelled.")
         except ModelError as error:
-            return Failed(str(error), error.fault, error.window)
+            return Faulted(str(error), error.fault, error.window)
         except ConfigError as error:
-            return Failed(str(error))
+            return Faulted(str(error))
         except OSError as error:
-            return Failed(f"The local model could not be prepared: {error}. Put that right and try again.")
+            return Faulted(f"The local model could not be prepared: {error}. Put that right and try again.")
 
     def _load(self) -> Engine:
         folder = prepare(self._source, self._tell)

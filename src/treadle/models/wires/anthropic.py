@@ -62,7 +62,8 @@ def encode(target: Target, view: View) -> bytes:
         # This mark moves with the last message. The one on `system` lets other runs share the prefix.
         "cache_control": _CACHED,
         "tools": known.tools,
-        "tool_choice": {"type": "none"} if view.tools and not view.may_call else None,
+        # A call is never forced: that cannot go with thinking, and it empties the cache of messages.
+        "tool_choice": {"type": "none"} if wire.tool_choice(view) == "none" else None,
         "system": [{"type": "text", "text": system, "cache_control": _CACHED}] if system.strip() else None,
     }
     return wire.body(head, view, "messages", known, after=_ending(target, view))

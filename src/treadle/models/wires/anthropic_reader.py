@@ -6,13 +6,13 @@ import msgspec
 from msgspec import Struct
 
 from treadle.core.errors import ModelError
-from treadle.core.messages import Call, Part, Reply, Stop, Text, Thought, Usage
+from treadle.core.messages import Call, Part, Reply, StopReason, Text, Thought, Usage
 from treadle.core.ports.model import Emit
 from treadle.models import faults
 from treadle.models.wires import wire
 from treadle.models.wires.wire import Count, Draft, Json, Target
 
-STOPS: dict[str, Stop] = {
+STOPS: dict[str, StopReason] = {
     "end_turn": "end",
     "stop_sequence": "end",
     "tool_use": "tools",

@@ -45,7 +45,7 @@ def encode(target: Target, view: View) -> bytes:
         "reasoning_effort": settings.effort,
         "response_format": output and {"type": "json_schema", "json_schema": output},
         "tools": known.tools,
-        "tool_choice": "none" if view.tools and not view.may_call else None,
+        "tool_choice": wire.tool_choice(view),
     }
     if target.provider == "openrouter" and target.model.startswith("anthropic/"):
         head["cache_control"] = {"type": "ephemeral"}

@@ -5,14 +5,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from treadle.core.messages import Call, Part, Reply, Stop, Text, Thought, Usage
+from treadle.core.messages import Call, Part, Reply, StopReason, Text, Thought, Usage
 from treadle.core.ports.model import Emit
 from treadle.models import faults
 from treadle.models.wires import chat_calls, wire
 from treadle.models.wires.chat_calls import CallDelta, Function, OpenCall
 from treadle.models.wires.wire import Count, Draft, Json, Target
 
-STOPS: dict[str, Stop] = {
+STOPS: dict[str, StopReason] = {
     "stop": "end",
     "tool_calls": "tools",
     "function_call": "tools",

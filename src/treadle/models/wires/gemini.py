@@ -55,13 +55,11 @@ def encode(target: Target, view: View) -> bytes:
         "responseMimeType": None if output is None else "application/json",
         "responseJsonSchema": output and schemas.for_gemini(output),
     }
-    token = _continuation(target, view)
+    token, choice = _continuation(target, view), wire.tool_choice(view)
     head: Json = {
         "generationConfig": wire.present(config) or None,
         "tools": known.tools and [{"functionDeclarations": known.tools}],
-        "toolConfig": {"functionCallingConfig": {"mode": "NONE"}}
-        if view.tools and not view.may_call
-        else None,
+        "toolConfig": choice and {"functionCallingConfig": {"mode": "NONE" if choice == "none" else "ANY"}},
         "systemInstruction": {"parts": [{"text": view.instructions}]} if view.instructions else None,
         "continuationToken": token,
     }

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from treadle.core.messages import Call, Part, Reply, Stop, Text, Thought, Usage
+from treadle.core.messages import Call, Part, Reply, StopReason, Text, Thought, Usage
 from treadle.core.ports.model import Emit
 from treadle.models import faults
 from treadle.models.wires import wire
@@ -13,7 +13,7 @@ from treadle.models.wires.wire import Count, Draft, Target
 
 NAME_PREFIX = "tool."  # goes before a name that starts with a digit or a dash; ours never hold a dot
 
-STOPS: dict[str, Stop] = {
+STOPS: dict[str, StopReason] = {
     "STOP": "end",
     "MAX_TOKENS": "truncated",
     "CONTINUATION": "paused",

@@ -33,7 +33,7 @@ def output_format(target: Target, view: View) -> Json | None:
     """Strict where the schema allows. Only an object may be at the root."""
     schema = view.output and schemas.rooted(view.output)
     # A compatible server enforces a format with a grammar, which no call could meet.
-    if not schema or (view.tools and view.may_call and not is_openai(target)):
+    if not schema or (view.tools and view.tool_choice != "none" and not is_openai(target)):
         return None
     if _NO_SCHEMAS.match(target.model):
         return None

@@ -42,7 +42,7 @@ def encode(target: Target, view: View) -> bytes:
         "reasoning": settings.effort and {"effort": settings.effort},
         "text": output and {"format": {"type": "json_schema", **output}},
         "tools": known.tools,
-        "tool_choice": "none" if view.tools and not view.may_call else None,
+        "tool_choice": wire.tool_choice(view),
         "instructions": view.instructions or None,
     }
     return wire.body(head, view, "input", known, after=wire.resumed(target, view, _message))

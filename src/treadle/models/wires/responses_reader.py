@@ -6,14 +6,14 @@ import msgspec
 from msgspec import Struct
 
 from treadle.core.errors import ModelError
-from treadle.core.messages import Call, Part, Reply, Stop, Text, Thought, Usage
+from treadle.core.messages import Call, Part, Reply, StopReason, Text, Thought, Usage
 from treadle.core.ports.model import Emit
 from treadle.models import faults
 from treadle.models.wires import wire
 from treadle.models.wires.wire import Count, Draft, Json, Target
 
 # By the reason of an incomplete response, the error code of a failed one, or else the status.
-STOPS: dict[str, Stop] = {
+STOPS: dict[str, StopReason] = {
     "completed": "end",
     "max_output_tokens": "truncated",
     "max_messages": "truncated",

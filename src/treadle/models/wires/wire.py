@@ -22,8 +22,9 @@ from treadle.core.messages import (
     Part,
     Reply,
     Result,
-    Stop,
+    StopReason,
     Text,
+    ToolChoice,
     ToolSpec,
     Usage,
     User,
@@ -127,6 +128,11 @@ def _adapted(tool: Callable[[ToolSpec], Json], spec: ToolSpec) -> Json:
         return tool(msgspec.structs.replace(spec, parameters=schema))
 
 
+def tool_choice(view: View) -> ToolChoice | None:
+    """None where a request should say nothing about it."""
+    return view.tool_choice if view.tools and view.tool_choice != "auto" else None
+
+
 def paused(view: View) -> tuple[Message, ...]:
     """The pieces of a reply that is to be continued."""
     end = len(view.messages)
@@ -202,7 +208,7 @@ def loads(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
         raise ModelError(f"the reply could not be read ({error}): {text}", "unavailable") from None
 
 
-def finished(parts: Sequence[Part], stops: Mapping[str, Stop], raw: str | None, usage: Usage) -> Reply:
+def finished(parts: Sequence[Part], stops: Mapping[str, StopReason], raw: str | None, usage: Usage) -> Reply:
     """Maps the provider's stop reason (rule 1). Many servers say "end" after a complete call (rule 3)."""
     if not raw:
         raise ModelError("the reply ended with no stop reason.", "unavailable")

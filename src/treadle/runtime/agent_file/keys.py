@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from treadle.core.errors import ConfigError
 from treadle.core.messages import Settings
+from treadle.core.options import listed
 from treadle.models import Price
 from treadle.runtime import duties, parts
 from treadle.runtime.agent import Agent, Peers
 from treadle.runtime.agent_file.document import read_text
-from treadle.tools.box import listed
 from treadle.tools.python import load_function
 from treadle.tools.shape import shape_of
 

@@ -18,7 +18,7 @@ from treadle.core.messages import (
     Reply,
     Result,
     Results,
-    Stop,
+    StopReason,
     Text,
     Thought,
     User,
@@ -29,7 +29,7 @@ from treadle.core.outcomes import Done, Outcome
 
 LONGEST = 16_000  # characters of one part, so that a batch of spans stays within what collectors take
 
-_FINISH: dict[Stop, str] = {
+_FINISH: dict[StopReason, str] = {
     "end": "stop",
     "tools": "tool_call",
     "truncated": "length",

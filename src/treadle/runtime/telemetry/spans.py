@@ -54,7 +54,7 @@ class Spans(Trace):
                 for note in current_trace():
                     self._driver.journal.record(note)
             yield
-            span.set_attributes(_model(state.setup.models) | _usage(state.usage.plus(before, -1)))
+            span.set_attributes(_model(state.setup.models) | _usage(state.usage - before))
             if state.outcome is not None:
                 self._conclude(span, state.outcome)
 

@@ -15,6 +15,7 @@ from acp import RequestError, schema
 from treadle.core.errors import ConfigError, NotFound, TreadleError
 from treadle.core.events import Started
 from treadle.core.messages import Content, Text
+from treadle.core.options import listed
 from treadle.runtime.agent import Agent
 from treadle.runtime.launch import Location
 from treadle.runtime.prompts import content_of
@@ -22,7 +23,6 @@ from treadle.server.protocols.acp_session import Session
 from treadle.server.protocols.attachments import attached
 from treadle.server.protocols.desks import OwnDesk
 from treadle.server.protocols.stdio import Streams
-from treadle.tools.box import listed
 from treadle.tools.mcp import MCP
 
 PAGE = 50  # runs

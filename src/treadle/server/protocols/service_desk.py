@@ -18,7 +18,7 @@ from treadle.runtime.agent import Agent
 from treadle.runtime.host import Ask
 from treadle.runtime.prompts import Prompt
 from treadle.server.protocols.desks import Show
-from treadle.stores import glances
+from treadle.stores.service import glances
 
 
 class ServiceDesk:

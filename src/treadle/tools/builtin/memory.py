@@ -19,6 +19,8 @@ Key = Annotated[str, Meta(min_length=1, max_length=200)]
 class Notes:
     """The `memory` toolset."""
 
+    starts_nothing = True  # so replay may open it
+
     @asynccontextmanager
     async def open(self, site: Site) -> AsyncIterator[Toolbox]:
         tools = [

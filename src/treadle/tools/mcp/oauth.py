@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 import httpx2
 import jwt
-import platformdirs
 from mcp.client import oauth as sdk
 
+from treadle.places import data_dir
 from treadle.tools.mcp.config import Server
 
 _USER = "local"
@@ -56,7 +56,7 @@ def auth_for(
 
     app = sdk.OAuthApp(
         "Treadle",
-        store=_Tokens(platformdirs.user_data_path("treadle", appauthor=False) / "oauth"),
+        store=_Tokens(data_dir() / "oauth"),
         authorization_handler=sign_in if attended() else None,
         client_metadata_url=server.oauth.get("client_metadata_url"),
         server_settings=settings,

@@ -7,8 +7,8 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from treadle.core.options import listed
 from treadle.core.ports.tool import Site
-from treadle.tools.box import listed
 from treadle.tools.mcp import variables
 from treadle.tools.mcp.config import Source, load
 from treadle.tools.threads import preload

@@ -9,9 +9,8 @@ from urllib.parse import parse_qsl, unquote
 from msgspec.structs import replace
 
 from treadle.core.errors import ConfigError
-from treadle.core.secrets import SHORTEST
+from treadle.core.secrets import SHORTEST, URL_PASSWORD
 from treadle.tools.mcp.config import Input, Server, read
-from treadle.tools.process import URL_PASSWORD
 
 _VARIABLE = re.compile(r"\$\{(?:(env|input):([\w.-]+)|([A-Za-z_]\w*|/))(?::-([^{}]*))?\}")
 _ASSIGNMENT = re.compile(

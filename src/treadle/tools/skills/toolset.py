@@ -11,9 +11,10 @@ from pathlib import Path
 
 from treadle.core.errors import ToolError
 from treadle.core.messages import Media
+from treadle.core.options import listed
 from treadle.core.ports.tool import Arguments, Output, Site, Subjects, Tool, Toolbox
 from treadle.core.text import suggest
-from treadle.tools.box import Box, built_in, listed
+from treadle.tools.box import Box, built_in
 from treadle.tools.builtin.files.folder import Folder
 from treadle.tools.builtin.files.reading import Count, opened, read
 from treadle.tools.builtin.shell import Seconds, Shell
@@ -37,6 +38,8 @@ _INTERPRETERS = {
 @dataclass(frozen=True)
 class Skills:
     """Each path is a skill, or a folder of them. Scripts run with the sandbox and variables of `shell`."""
+
+    starts_nothing = True  # so replay may open it
 
     paths: Sequence[str | os.PathLike[str]] | str | os.PathLike[str]
     shell: Shell = field(default_factory=Shell)

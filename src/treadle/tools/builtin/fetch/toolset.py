@@ -16,9 +16,10 @@ from yarl import URL
 
 from treadle.core.errors import ConfigError, ToolError
 from treadle.core.messages import Media
+from treadle.core.options import listed
 from treadle.core.ports.tool import Arguments, Site, Subjects, Toolbox
 from treadle.core.text import shorten
-from treadle.tools.box import Box, built_in, listed
+from treadle.tools.box import Box, built_in
 from treadle.tools.builtin.fetch.addresses import address_of, is_public
 from treadle.tools.builtin.fetch.pages import readable
 from treadle.tools.builtin.files.grep import encoding_of
@@ -33,6 +34,8 @@ _HEADERS = {"User-Agent": "treadle", "Accept": "text/markdown, text/html;q=0.9, 
 @dataclass(frozen=True)
 class Fetch:
     """`allow` holds the private hosts, addresses and networks that may be reached."""
+
+    starts_nothing = True  # so replay may open it
 
     allow: Sequence[str] | str = ()
     max_bytes: int = 5_000_000

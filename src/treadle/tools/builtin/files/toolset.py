@@ -11,8 +11,9 @@ from pathlib import Path
 
 from treadle.core.errors import ToolError
 from treadle.core.messages import Media
+from treadle.core.options import listed
 from treadle.core.ports.tool import Arguments, Site, Subjects, Toolbox
-from treadle.tools.box import Box, built_in, listed
+from treadle.tools.box import Box, built_in
 from treadle.tools.builtin.files import grep
 from treadle.tools.builtin.files.editing import Change, edited, overwritten
 from treadle.tools.builtin.files.folder import Folder, Glob
@@ -27,6 +28,8 @@ _MAX_NAMES = 1000
 @dataclass(frozen=True)
 class Files:
     """`hide` holds globs of paths that no file tool may read, list, search or write."""
+
+    starts_nothing = True  # so replay may open it
 
     read_only: bool = False
     hide: Sequence[str] | str = ()

@@ -11,8 +11,9 @@ from typing import Annotated
 from msgspec import Meta
 
 from treadle.core.errors import ConfigError
+from treadle.core.options import listed
 from treadle.core.ports.tool import Arguments, Output, Site, Subjects, Toolbox
-from treadle.tools.box import Box, built_in, listed
+from treadle.tools.box import Box, built_in
 from treadle.tools.process import TIMED_OUT, run_command, secrets_of, shell_argv
 
 Seconds = Annotated[float, Meta(ge=0.1, le=86_400)]
@@ -24,6 +25,8 @@ class Shell:
 
     `sandbox` limits writes to the workspace and turns the network off.
     """
+
+    starts_nothing = True  # so replay may open it
 
     sandbox: bool = False
     env: Sequence[str] | str = ()

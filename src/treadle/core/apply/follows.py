@@ -3,25 +3,28 @@
 from treadle.core import events as e
 from treadle.core.calls import arguments_of
 from treadle.core.errors import ToolError
-from treadle.core.messages import Assistant
+from treadle.core.messages import Assistant, Call
 from treadle.core.outcomes import VERBS, Cancelled, Done, Failed, Refused
 from treadle.core.state import Slot, State
+
+_OF_A_CALL = (e.Gated, e.CallStarted, e.CallFinished, e.CallParked)
+_BETWEEN_BATCHES = (e.Replied, e.Noticed, e.SummedUp, e.Checked, e.Delegated)
 
 
 def objection(state: State, event: e.Event) -> str | None:
     """Why `event` cannot come next, if it cannot."""
     if state.outcome is not None and not isinstance(event, (e.Resumed, e.Noted)):
         return "the run has stopped"
+    if isinstance(event, _OF_A_CALL):
+        slot = state.batch.get(event.call)
+        if slot is None or slot.phase == "finished":
+            return f"call {event.call} is not open"
+        return _cannot_start(state, slot) if type(event) is e.CallStarted else None
+    if state.batch and isinstance(event, _BETWEEN_BATCHES):
+        return "calls are still open"
     match event:
-        case e.Gated() | e.CallStarted() | e.CallFinished() | e.CallParked():
-            slot = state.batch.get(event.call)
-            if slot is None or slot.phase == "finished":
-                return f"call {event.call} is not open"
-            return _cannot_start(state, slot) if isinstance(event, e.CallStarted) else None
-        case e.Replied() | e.Noticed() | e.SummedUp() | e.Checked() | e.Delegated() if state.batch:
-            return "calls are still open"
         case e.Replied():
-            ids = [call.id for call in event.reply.calls]
+            ids = [part.id for part in event.reply.parts if isinstance(part, Call)]
             fresh = len(set(ids)) == len(ids) and state.call_ids.isdisjoint(ids)
             return None if fresh else "a call id is used twice"
         case e.Delegated():
@@ -60,8 +63,9 @@ def _cannot_start(state: State, slot: Slot) -> str | None:
         )
     if slot.phase != "new":
         return "it has already started"
-    if any(other.phase == "new" and other.verdict is None for other in state.batch.values()):
-        return "its batch has not been gated"
+    for other in state.batch.values():
+        if other.verdict is None and other.phase == "new":
+            return "its batch has not been gated"
     if slot.verdict == "deny" or not (approved or (slot.verdict == "allow" and not slot.doubtful)):
         return "it was not allowed"
     return None

@@ -20,9 +20,11 @@ class Ending(NamedTuple):
 
 
 def follow(connection: Connection, summary: Summary, events: Sequence[Event], length: int) -> None:
+    if Stopped not in map(type, events):
+        return
     first = length - len(events) + 1
     stops = [seq for seq, event in enumerate(events, first) if isinstance(event, Stopped)]
-    if stops and (forks := [seq for seq, event in enumerate(events, first) if isinstance(event, Forked)]):
+    if forks := [seq for seq, event in enumerate(events, first) if isinstance(event, Forked)]:
         stops = [seq for seq in stops if seq > forks[-1]]  # the others were acted on in the original
     run, agent = summary.run, summary.agent
     if not stops or not (tended := connection.run("SELECT cost FROM tended WHERE run = ?", run)):

@@ -7,7 +7,7 @@ from treadle.core.events import Event, Said
 from treadle.core.summary import Summary
 from treadle.stores import codec, journal
 from treadle.stores.database import Connection
-from treadle.stores.endings import DAY
+from treadle.stores.service.endings import DAY
 
 # `|| ''` keeps the planner off the index by agent, which holds every parked run too.
 _UNFINISHED = "runs.root IS NULL AND runs.outcome = 'running' AND runs.agent || '' = ?"

@@ -7,8 +7,7 @@ from treadle.core.outcomes import Request
 from treadle.stores import codec, journal
 from treadle.stores.database import Connection, marks
 from treadle.stores.listing import bounded
-
-_OPEN = "state = 'open' AND (expires IS NULL OR expires > ?)"
+from treadle.stores.requests import OPEN
 
 
 def standing(connection: Connection, run: str) -> tuple[int, bool]:
@@ -20,13 +19,13 @@ def standing(connection: Connection, run: str) -> tuple[int, bool]:
 
 
 def open_requests(connection: Connection) -> int:
-    return int(connection.run(f"SELECT count(*) FROM requests WHERE {_OPEN}", time.time())[0][0])
+    return int(connection.run(f"SELECT count(*) FROM requests WHERE {OPEN}", time.time())[0][0])
 
 
 def inbox_of(connection: Connection, agents: Sequence[str], limit: int, offset: int) -> list[Request]:
     """The open requests in the trees of these agents' runs, oldest first."""
     rows = connection.run(
-        f"SELECT body FROM requests CROSS JOIN runs CROSS JOIN runs AS top WHERE {_OPEN}"
+        f"SELECT body FROM requests CROSS JOIN runs CROSS JOIN runs AS top WHERE {OPEN}"
         " AND runs.id = requests.run AND top.id = coalesce(runs.root, runs.id)"
         f" AND top.agent IN {marks(agents)} ORDER BY requests.created, requests.id LIMIT ? OFFSET ?",
         *(time.time(), *agents, bounded(limit), bounded(offset)),

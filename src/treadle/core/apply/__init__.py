@@ -1,0 +1,80 @@
+"""The only place where state changes. An event that cannot follow is rejected, and changes nothing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from treadle.core import events as e
+from treadle.core.apply import calls, history, run, talk
+from treadle.core.apply.follows import objection
+from treadle.core.errors import JournalError
+from treadle.core.state import State
+
+
+def apply(state: State, event: e.Event) -> None:
+    if (why := objection(state, event)) is not None:
+        raise JournalError(f"Run {state.run}, event {state.seq + 1} ({type(event).__name__}): {why}.")
+    kind, gap = type(event), 0.0
+    if event.at > state.now:
+        gap, state.now = event.at - state.now, event.at
+    # Time with no driver, or spent waiting for a person, is not the run's.
+    if not (kind in _AFTER_A_WAIT or (type(event) is e.Noted and event.topic == "answer")):
+        state.elapsed += gap
+    if kind is e.Replied:
+        state.task.last_latency = gap
+    state.seq += 1
+    _TRANSITIONS[kind](state, event)
+    if kind not in _STANDSTILL:
+        state.prior = None
+
+
+def begin(event: e.Event | None) -> State:
+    if not isinstance(event, e.Started):
+        raise JournalError("A journal must begin with a 'started' event.")
+    return State(event, now=event.at)
+
+
+def fold(events: Sequence[e.Event]) -> State:
+    state = begin(events[0] if events else None)
+    for event in events[1:]:
+        apply(state, event)
+    return state
+
+
+def unfold(events: Sequence[e.Event]) -> Iterator[tuple[State, e.Event]]:
+    """Each event after the first, with the state just before it. That state is changed in place."""
+    state = begin(events[0] if events else None)
+    for event in events[1:]:
+        yield state, event
+        apply(state, event)
+
+
+_STANDSTILL = {e.Stopped, e.Resumed, e.Forked, e.Configured, e.Noted, e.Woken, e.Charged}
+_AFTER_A_WAIT = {e.Resumed, e.Decided, e.Woken}
+
+
+_TRANSITIONS: dict[type[e.Event], Callable[[State, Any], None]] = {
+    e.Configured: run.configured,
+    e.Resumed: run.resumed,
+    e.Forked: run.forked,
+    e.Stopped: run.stopped,
+    e.CancelRequested: run.cancel_requested,
+    e.Charged: run.charged,
+    e.Capped: run.capped,
+    e.Said: talk.said,
+    e.Noticed: talk.noticed,
+    e.Replied: talk.replied,
+    e.ModelFailed: talk.model_failed,
+    e.SummedUp: talk.summed_up,
+    e.Checked: talk.checked,
+    e.Delegated: calls.delegated,
+    e.Gated: calls.gated,
+    e.Requested: calls.requested,
+    e.Decided: calls.decided,
+    e.CallStarted: calls.call_started,
+    e.CallParked: calls.call_parked,
+    e.Woken: calls.woken,
+    e.CallFinished: calls.call_finished,
+    e.Cleared: history.cleared,
+    e.Compacted: history.compacted,
+    e.Noted: run.noted,
+}

@@ -1,0 +1,90 @@
+"""The run as a whole: its setup, its drivers, its end, and what is charged to it."""
+
+from treadle.core import budget, view
+from treadle.core import events as e
+from treadle.core.apply import history
+from treadle.core.apply.talk import forgive_replies
+from treadle.core.messages import (
+    NO_USAGE,
+)
+from treadle.core.outcomes import Cancelled, Incomplete
+from treadle.core.state import State
+
+
+def configured(state: State, event: e.Configured) -> None:
+    old, new = state.setup, event.setup
+    state.setup, state.specs = new, {spec.name: spec for spec in new.tools}
+    if state.briefing is None:
+        state.briefing, state.told = budget.briefing(new.limits), new.limits
+    if new.limits != old.limits:
+        state.task.closing, state.task.summed_up = None, False
+    if (new.models, new.window) != (old.models, old.window):
+        history.forget_window(state)
+    if (new.models, new.settings) != (old.models, old.settings):
+        forgive_replies(state.task)
+    shown = view.shown_tools(state)
+    if (new.instructions, shown, new.output) != (old.instructions, state.shown, old.output) or not state.size:
+        state.shown = shown
+        history.rewrite(state, state.messages)
+    state.memo = {}
+    for slot in state.batch.values():
+        spec = state.specs.get(slot.call.tool)
+        if slot.spec == spec or slot.phase not in ("new", "lost"):
+            continue
+        # An approval is bound to the definition (rule 10), and so is the claim that repeating is safe.
+        slot.spec = spec if slot.phase == "new" or slot.repeatable else None
+        slot.verdict = slot.request = slot.decided = None
+
+
+def resumed(state: State, event: e.Resumed) -> None:
+    if isinstance(state.outcome, Incomplete):
+        state.check = None  # the world may have been put right since
+        if state.outcome.reason == "context_full" and state.learnt_window is not None:
+            history.forget_window(state)
+    if state.outcome is not None:
+        state.failure = state.capped = None
+    state.outcome = None
+    for slot in state.batch.values():
+        if slot.phase in ("running", "parked"):
+            slot.phase, slot.parked = "lost", None
+        elif slot.phase == "new":
+            slot.verdict = None  # today's rules decide
+
+
+def forked(state: State, event: e.Forked) -> None:
+    state.granted.clear()
+    state.check = state.review = state.reviewed = state.trace = None
+    for slot in state.batch.values():
+        slot.verdict = slot.request = slot.decided = None
+    history.rewrite(state, state.messages)
+
+
+def noted(state: State, event: e.Noted) -> None:
+    if event.topic == e.TRACE:
+        state.trace = event.text
+
+
+def stopped(state: State, event: e.Stopped) -> None:
+    state.outcome = state.prior = event.outcome
+    state.cancelling = False
+    if isinstance(event.outcome, Cancelled):
+        # Its requests leave the inbox, and its unused approvals lapse.
+        state.review = state.reviewed = None
+        for slot in state.batch.values():
+            if slot.decided is None or (slot.decided.decision and slot.decided.decision.verb == "approve"):
+                slot.request = slot.decided = None
+
+
+def cancel_requested(state: State, event: e.CancelRequested) -> None:
+    state.cancelling = True
+
+
+def charged(state: State, event: e.Charged) -> None:
+    if event.source not in state.charged and ":" not in event.source:
+        state.task.children += 1
+    state.usage = state.usage + event.usage - state.charged.get(event.source, NO_USAGE)
+    state.charged[event.source] = event.usage
+
+
+def capped(state: State, event: e.Capped) -> None:
+    state.capped = event.reason

@@ -1,0 +1,31 @@
+"""A model that can give up may neither pass a failure off as an answer, nor give up at the first hurdle."""
+
+from treadle.core import budget
+from treadle.core.messages import ToolSpec
+from treadle.core.state import GIVE_UP, LOAD_SKILL, SEARCH_TOOLS, State
+
+
+def is_give_up(spec: ToolSpec | None) -> bool:
+    return spec is not None and spec.name == GIVE_UP and spec.source == "treadle"
+
+
+def must_call(state: State) -> bool:
+    """Every call of the last turn failed, so the next either goes on or gives up."""
+    return bool(state.task.failed) and is_give_up(state.specs.get(GIVE_UP))
+
+
+def too_soon(state: State) -> str | None:
+    """What the model should try first. It is told once, and never after a denial or a lost call."""
+    task = state.task
+    if GIVE_UP in task.called or task.stopped_short or budget.ending(state):
+        return None
+    unseen = [name for name in (SEARCH_TOOLS, LOAD_SKILL) if name in state.specs]
+    if unseen and task.called.isdisjoint(unseen):
+        return f"Not yet: what you need may be there. First call {' or '.join(unseen)}."
+    if task.errors == len(task.failed) == 1:
+        [(tool, _)] = task.failed
+        return (
+            f"Not yet: you have tried only once. Try {tool} again, "
+            "and change any argument that the error names."
+        )
+    return None

@@ -1,0 +1,10 @@
+"""Where Treadle keeps the user's files."""
+
+from pathlib import Path
+
+
+def data_dir() -> Path:
+    """Treadle's folder in the user's data directory. It may not exist yet."""
+    from platformdirs import user_data_path
+
+    return user_data_path("treadle", appauthor=False)
