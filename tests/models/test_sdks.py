@@ -5,6 +5,7 @@ import json
 import types
 import typing
 from functools import cache
+from typing import get_args
 
 import anthropic
 import openai
@@ -31,6 +32,7 @@ from treadle.core.messages import (
     Settings,
     Text,
     Thought,
+    ToolChoice,
     User,
     View,
 )
@@ -143,7 +145,9 @@ def views(draw):
     options = Settings(draw(st.sampled_from([None, 100, 1500])), effort=effort)
     tools = draw(st.sampled_from([(), (ADD,)]))
     output = draw(st.sampled_from([None, {}, ADD.parameters, {"type": "array"}]))
-    return View(draw(texts), tuple(messages), tools, options, output, draw(st.booleans()))
+    return View(
+        draw(texts), tuple(messages), tools, options, output, draw(st.sampled_from(get_args(ToolChoice)))
+    )
 
 
 @pytest.mark.parametrize(("name", "wire"), MODELS.items())

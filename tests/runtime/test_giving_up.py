@@ -66,15 +66,13 @@ async def test_giving_up_after_one_failure_is_turned_down_once(model):
     assert "Not yet: you have tried only once. Try find again" in wire.seen[2].results[-1]
 
 
-@pytest.mark.parametrize(
-    ("first", "turned_down"), [(QUIT, True), (call("load_skill", name="refunds"), False)]
-)
-async def test_giving_up_is_turned_down_until_a_skill_has_been_looked_at(model, tmp_path, first, turned_down):
+@pytest.mark.parametrize(("first", "refused"), [(QUIT, True), (call("load_skill", name="refunds"), False)])
+async def test_giving_up_is_turned_down_until_a_skill_has_been_looked_at(model, tmp_path, first, refused):
     (tmp_path / "refunds").mkdir()
     (tmp_path / "refunds" / "SKILL.md").write_text("---\nname: refunds\ndescription: Refunds.\n---\nNever.")
     wire = model(first, QUIT)
     assert (await agent(skills=[tmp_path / "refunds"]).run("Go.")).reason == "gave_up"
-    assert ("First call load_skill" in wire.seen[1].results[-1]) == turned_down
+    assert ("First call load_skill" in wire.seen[1].results[-1]) == refused
 
 
 async def test_giving_up_stands_after_a_denial_and_on_the_last_turn(model):
