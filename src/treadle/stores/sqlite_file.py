@@ -11,6 +11,9 @@ from treadle.core.errors import StoreError
 from treadle.stores import schema
 from treadle.stores.database import Row
 
+# By default each connection slowly fills 2 MB with pages that the system has cached anyway.
+SMALL_CACHE = "PRAGMA cache_size = -256"
+
 _APPLICATION = int.from_bytes(b"Trdl")
 _TYPES = {"text": "TEXT", "int": "INTEGER", "real": "REAL", "bytes": "BLOB"}
 _OLDEST = (3, 35)  # for RETURNING
@@ -43,6 +46,7 @@ def connect(path: Path | None) -> Link:
         link.run("PRAGMA synchronous = NORMAL")
         link.run("PRAGMA wal_autocheckpoint = 0")  # a checkpoint syncs, so it must not run on the event loop
         link.run("PRAGMA temp_store = MEMORY")
+        link.run(SMALL_CACHE)
         link.run("PRAGMA journal_size_limit = 8000000")
         if found == 0:
             link.run(

@@ -18,6 +18,7 @@ from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer
 from dbos import error as errors
 
 from treadle.harness.work.engine import Job, Kind, Lane, Perform
+from treadle.stores.sqlite_file import SMALL_CACHE
 from treadle.stores.threads import Threads, call_on
 
 T = TypeVar("T")
@@ -149,4 +150,5 @@ def _connect(path: str) -> sqlite3.Connection:
     with suppress(sqlite3.OperationalError):  # another process is doing the same
         connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA synchronous = NORMAL")  # a job that a power cut loses is handed over again
+    connection.execute(SMALL_CACHE)
     return connection
