@@ -148,7 +148,7 @@ def _conclude_suite(results: dict[Path, Report | str], folder: Path, as_json: bo
                 ]
         rows = [[str(path.relative_to(folder)), *_cells(each)] for path, each in results.items()]
         lines += table(["FILE", "RESULT", ">TURNS", "FIRST DIFFERENCE"], rows)
-        output.write_lines([*lines, [], [f"{matching} of {words.count(len(results), 'recording')} match."]])
+        output.write_lines([*lines, [], [f"{matching} of {words.count(len(results), 'recording')} matched."]])
         output.tell("\n".join({note: None for report in reports for note in report.notes}), "dim")
     return 2 if len(reports) < len(results) else int(matching < len(reports))
 

@@ -149,7 +149,7 @@ class Plain(Quiet):
                 self._introduced.add(update.run)
                 return [[dim(words.dotted(f"run {update.run}", update.agent, "resumed"))]]
             case e.Stopped(outcome) if update.depth:
-                spent = words.dotted(words.count(outcome.turns, "turn"), words.tokens(outcome.usage))
+                spent = words.dotted(words.turns(outcome.turns), words.tokens(outcome.usage))
                 return [[words.standing(outcome), dim(f" · {spent}")]]
         return []
 

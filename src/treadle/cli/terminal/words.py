@@ -31,10 +31,15 @@ def tokens(usage: Usage) -> str:
     return dotted(f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out", money(usage.cost))
 
 
+def turns(number: int) -> str:
+    """Nothing for a pipeline or peers, whose agents take the turns."""
+    return count(number, "turn") if number else ""
+
+
 def totals(summary: Summary) -> str:
     usage = summary.usage
     spent = count(usage.tokens, "token"), money(usage.cost)
-    return dotted(count(summary.turns, "turn"), *spent, span_of(summary.elapsed))
+    return dotted(turns(summary.turns), *spent, span_of(summary.elapsed))
 
 
 def standing(outcome: Outcome[Any] | None, idle: bool = False) -> Span:
