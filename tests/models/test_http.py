@@ -144,3 +144,24 @@ async def test_a_name_with_no_server_behind_it_says_that_it_refused(once):
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(ModelError, match=r"connection refused|within"):  # macOS drops the attempt
             await ask(CHAT, base_url=f"http://localhost:{unused.getsockname()[1]}")
+
+
+class NarrowLoop(asyncio.SelectorEventLoop):
+    """Like uvloop, which uvicorn picks where it is installed: it races no addresses."""
+
+    async def create_connection(
+        self, factory, host=None, port=None, *, ssl=None, sock=None, server_hostname=None
+    ):
+        return await super().create_connection(
+            factory, host, port, ssl=ssl, sock=sock, server_hostname=server_hostname
+        )
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_model_is_reached_on_a_loop_that_is_not_the_standard_one(host, once):
+    async def text():
+        async with sending(SIZED) as (url, _):
+            return (await ask(CHAT, base_url=url.replace("127.0.0.1", host))).text
+
+    with asyncio.Runner(loop_factory=NarrowLoop) as runner:
+        assert runner.run(text()) == "55"

@@ -22,12 +22,13 @@ CHAT = MODELS["chat"]
 def tls(tmp_path, monkeypatch):
     """A server with a certificate from a private authority, whose own is in ca.pem."""
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.issue_cert("127.0.0.1", "model.test").configure_cert(context)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.delenv("SSL_CERT_DIR", raising=False)
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
     with Wire(["55", "55"], tls=context) as wire:
+        wire.context = context
         yield wire
 
 
@@ -87,6 +88,36 @@ async def test_a_certificate_for_another_name_is_refused_also_inside_a_tunnel(tl
     assert (len(tunnel[1]), tls.seen) == (1, [])
 
 
+@pytest.fixture
+async def lookups(monkeypatch):
+    """Every name leads to loopback. Returns the names that were looked up."""
+    names = []
+
+    async def look_up(host, port, **_):
+        names.append(host)
+        await asyncio.sleep(0)
+        return [(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", ("127.0.0.1", int(port)))]
+
+    monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", look_up)
+    return names
+
+
+async def test_a_name_may_end_in_a_dot_also_inside_a_tunnel(tls, tunnel, lookups, monkeypatch):
+    for proxy in ("", tunnel[0]):
+        monkeypatch.setenv("HTTPS_PROXY", proxy)
+        assert (await ask(CHAT, base_url=tls.url.replace("127.0.0.1", "model.test."))).text == "55"
+    assert lookups == ["model.test."]
+
+
+async def test_runs_that_connect_at_once_look_a_name_up_once(wire, lookups):
+    wire.add(*["55"] * 6)
+    url = wire.url.replace("127.0.0.1", "model.test")
+    await asyncio.gather(*(ask(CHAT, base_url=url) for _ in range(5)))
+    assert lookups == ["model.test"]
+    await ask(CHAT, base_url=url)
+    assert lookups == ["model.test"] * 2
+
+
 async def test_a_proxy_that_refuses_says_so(tls, once, monkeypatch):
     async def refuse(reader, writer):
         await reader.readuntil(b"\r\n\r\n")
@@ -98,6 +129,39 @@ async def test_a_proxy_that_refuses_says_so(tls, once, monkeypatch):
         with pytest.raises(ModelError, match=r"proxy refused.*HTTP 407"):
             await ask(CHAT, base_url=tls.url)
     assert tls.seen == []
+
+
+async def test_an_https_proxy_that_hangs_up_as_it_accepts_is_an_outage(tls, once, monkeypatch):
+    async def hang_up(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(hang_up, "127.0.0.1", 0, ssl=tls.context) as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", f"https://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+        with pytest.raises(ModelError, match="closed the connection") as caught:
+            await ask(CHAT, base_url=tls.url)
+    assert caught.value.fault == "unavailable"
+
+
+async def test_a_lookup_that_fails_after_its_run_gave_up_logs_nothing(wire, once, monkeypatch, caplog):
+    late = asyncio.Event()
+
+    async def look_up(*_, **__):
+        await late.wait()
+        raise socket.gaierror
+
+    monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", look_up)
+    monkeypatch.setenv("TREADLE_CONNECT_TIMEOUT", "0.05")
+    async with connect([CHAT]):
+        with pytest.raises(ModelError, match="TREADLE_CONNECT_TIMEOUT"):
+            await ask(CHAT, base_url="http://model.test")
+        late.set()
+        await asyncio.sleep(0)
+        with pytest.raises(ModelError, match="could not connect"):
+            await ask(CHAT, base_url="http://model.test")
+    gc.collect()
+    assert caplog.messages == []
 
 
 async def test_plain_http_goes_through_its_proxy(wire, monkeypatch):

@@ -21,13 +21,15 @@ class Connection(asyncio.Protocol):
         self._response: Response | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._patience = self._due = math.inf
+        self._alarm = math.inf  # when the timer is set for, which not every loop's timers can say
         self._timer: asyncio.TimerHandle | None = None
 
     async def send(self, request: bytes, patience: float = math.inf) -> Response:
         """Returns once the head has come. `patience` is how many seconds of silence to allow."""
         self._response = response = Response()
         self._allow(patience)
-        self._transport.write(request)
+        if not self._transport.is_closing():  # uvloop would raise a RuntimeError
+            self._transport.write(request)
         while not response.status:
             await self._news()
         return response
@@ -42,6 +44,8 @@ class Connection(asyncio.Protocol):
 
     async def secure(self, trust: ssl.SSLContext, host: str) -> None:
         """Begin TLS inside a proxy's tunnel."""
+        if self.failure is not None:
+            raise self.failure
         self._response = None
         transport = await self._loop.start_tls(self._transport, self, trust, server_hostname=host)
         self._transport = cast(asyncio.Transport, transport)
@@ -78,19 +82,21 @@ class Connection(asyncio.Protocol):
     def _allow(self, silence: float) -> None:
         """Data only moves the deadline, and one timer follows it, so a packet costs no timer."""
         self._patience, self._due = silence, self._loop.time() + silence
-        if self.failure is None and self._due < (self._timer.when() if self._timer else math.inf):
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer = self._loop.call_at(self._due, self._check, self._due)
+        if self.failure is None and self._due < self._alarm:
+            self._set_timer()
 
-    def _check(self, due: float) -> None:
+    def _set_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._alarm = self._due
+        self._timer = self._loop.call_at(self._due, self._check) if self._due < math.inf else None
+
+    def _check(self) -> None:
         """A loop reads before it runs timers, so one that stood still sees first what came meanwhile."""
-        if self._due <= due:
+        if self._due <= self._alarm:
             self.close(TimeoutError())
-        elif self._due < math.inf:
-            self._timer = self._loop.call_at(self._due, self._check, self._due)
         else:
-            self._timer = None
+            self._set_timer()
 
     # asyncio's callbacks
 

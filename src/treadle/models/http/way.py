@@ -11,6 +11,7 @@ from functools import cache
 from yarl import URL
 
 from treadle.core.errors import ConfigError
+from treadle.models.http import pool
 from treadle.models.http.connection import Connection
 
 _HEAD_START = 0.25  # seconds that one of a name's addresses has before the next is tried too (RFC 8305)
@@ -30,14 +31,7 @@ class Way:
 
     async def connect(self) -> Connection:
         near = self.proxy or self.origin
-        host = near.raw_host or ""
-        _, connection = await asyncio.get_running_loop().create_connection(
-            Connection,
-            host,
-            near.port or 0,
-            ssl=self.trust if near.scheme == "https" else None,
-            happy_eyeballs_delay=None if host.replace(".", "").isdigit() else _HEAD_START,
-        )
+        connection = await _dial(near, self.trust if near.scheme == "https" else None)
         if self.proxy and self.trust and self.origin.scheme == "https":
             try:
                 await self._tunnel(connection, self.proxy, self.trust)
@@ -52,7 +46,7 @@ class Way:
         response = await connection.send(b"CONNECT %b HTTP/1.1\r\n%b\r\n" % (place.encode(), fields))
         if response.status >= 300:
             raise ProxyRefused(response.status)
-        await connection.secure(trust, self.origin.raw_host or "")
+        await connection.secure(trust, _certified(self.origin))
 
     def opening(self, method: str, url: URL) -> bytes:
         """A request's first lines. With no TLS there is no tunnel, and the proxy needs the whole address."""
@@ -60,6 +54,22 @@ class Way:
         if self.proxy and url.scheme == "http":
             target, fields = f"{self.origin}{target}", fields | credentials("Proxy-Authorization", self.proxy)
         return f"{method} {target} HTTP/1.1\r\n".encode() + lines(fields)
+
+
+async def _dial(url: URL, trust: ssl.SSLContext | None) -> Connection:
+    host, port, name = url.raw_host or "", url.port or 0, _certified(url) if trust else None
+    create = asyncio.get_running_loop().create_connection
+    if host.replace(".", "").isdigit():
+        return (await create(Connection, host, port, ssl=trust, server_hostname=name))[1]
+    from aiohappyeyeballs import start_connection  # asyncio can race addresses itself, but uvloop cannot
+
+    winner = await start_connection(await pool.addresses(host, port), happy_eyeballs_delay=_HEAD_START)
+    return (await create(Connection, sock=winner, ssl=trust, server_hostname=name))[1]
+
+
+def _certified(url: URL) -> str:
+    """A final dot only tells DNS not to search, and no certificate has one."""
+    return (url.raw_host or "").rstrip(".")
 
 
 def way_to(url: URL) -> Way:
