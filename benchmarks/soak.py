@@ -25,7 +25,7 @@ from support.wire import Wire, call, calls, error, say
 
 RUNS_A_ROUND = 20
 ROUND = 10  # seconds, at least
-SLACK = {"MB": 10, "descriptors": 4, "threads": 8, "children": 0}
+SLACK = {"MB": 4, "descriptors": 4, "threads": 8, "children": 0}
 
 FILES = {
     "tools.py": """

@@ -1,11 +1,11 @@
-"""LangChain's create_agent, on LangGraph, with its middleware for a tool's exception and for a turn cap."""
+"""LangChain's create_agent, on LangGraph, with its middleware for retries, exceptions and a turn cap."""
 
 import json
 
 from attempt import GIVE_UP, Attempt, Endpoint, main
 from catalogue import TURNS, Task
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelCallLimitMiddleware, ToolErrorMiddleware
+from langchain.agents.middleware import ModelCallLimitMiddleware, ToolErrorMiddleware, ToolRetryMiddleware
 from langchain.agents.middleware.model_call_limit import ModelCallLimitExceededError
 from langchain.tools import tool
 from langchain_openai import ChatOpenAI
@@ -32,6 +32,7 @@ def attempt(task: Task, world: World, endpoint: Endpoint) -> Attempt:
         tools=[*map(tool, world.tools(task.kit)), give_up],
         middleware=[
             ToolErrorMiddleware(lambda error, request: f"{type(error).__name__}: {error}"),
+            ToolRetryMiddleware(retry_on=(ConnectionError, TimeoutError), on_failure="error"),
             ModelCallLimitMiddleware(run_limit=TURNS, exit_behavior="error"),
         ],
     )

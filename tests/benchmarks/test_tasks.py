@@ -19,6 +19,7 @@ sys.path.append(str(FOLDER))
 
 import scoring  # noqa: E402
 from catalogue import BY_ID, SKILLS, TASKS  # noqa: E402
+from run import HARNESSES  # noqa: E402
 from shim import Shim  # noqa: E402
 from world import World  # noqa: E402
 
@@ -120,7 +121,7 @@ def test_the_published_tables_follow_from_the_saved_results():
     rows = map(json.loads, (FOLDER / "results.jsonl").read_text().splitlines())
     tasks = [task for task in TASKS if task.half == "report"]
     page = (FOLDER.parents[1] / "docs" / "evaluation.md").read_text("utf-8")
-    assert scoring.report(rows, tasks, ["bare", "strands", "treadle"]) in page
+    assert scoring.report(rows, tasks, HARNESSES) in page
 
 
 def test_the_command_scores_a_run_and_does_not_repeat_it(tmp_path):

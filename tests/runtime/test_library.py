@@ -171,6 +171,14 @@ async def test_a_secret_in_the_environment_is_scrubbed_from_a_tools_error(model,
     assert f"no way to {value.format('[secret]')}, north-north-west".encode() in wire.seen[1].raw
 
 
+@pytest.mark.parametrize("written", ["p@ss%2Fw0rd", "p%40ss%2Fw0rd"])
+async def test_a_password_in_an_address_is_scrubbed_as_written_and_as_meant(model, monkeypatch, written):
+    monkeypatch.setenv("DATABASE_URL", f"postgresql://me:{written}@db/shop")
+    wire = model("Done.")
+    await Agent().run(f"Try {written} or p@ss/w0rd.")
+    assert wire.seen[0].prompt == "Try [secret] or [secret]."
+
+
 @dataclasses.dataclass
 class Total:
     amount: int

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import msgspec
 from msgspec import Struct
@@ -19,7 +20,7 @@ SHORTEST = 8  # anything shorter would also match ordinary text
 SECRET_NAME = re.compile(
     r"(?:(?:^|_)(?:KEY|KEY_BASE|PASS|PAT)|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?)$", re.I
 )
-URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
+URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
 
 # Fields that hold ids and closed words. Changing one would break the journal, and none can hold a secret.
 STRUCTURAL = frozenset({
@@ -35,7 +36,8 @@ def secrets_in(environment: Mapping[str, str]) -> list[str]:
     values: list[str] = []
     for name in filter(_may_hold_one, environment):
         value = environment[name]
-        values += [value] if SECRET_NAME.search(name) else URL_PASSWORD.findall(value)
+        passwords = URL_PASSWORD.findall(value)
+        values += [value] if SECRET_NAME.search(name) else [*passwords, *map(unquote, passwords)]
     return [value for value in values if not (value.startswith("/") or (value.isalpha() and len(value) < 16))]
 
 

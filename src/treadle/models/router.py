@@ -11,6 +11,7 @@ from treadle.core.events import Retrying
 from treadle.core.messages import Reply, Usage, View
 from treadle.core.ports.model import Emit, Model
 from treadle.models import retry
+from treadle.models.faults import NotServed
 from treadle.models.http import pool
 from treadle.models.prices import Price
 from treadle.models.providers import number
@@ -100,7 +101,8 @@ async def _attempt(model: Model, view: View, emit: Emit) -> Reply:
     try:
         reply = await model.reply(view, emit)
     except ModelError as error:
-        if error.fault == "rejected" and view.tool_choice == "required":  # some servers cannot insist
+        refused = error.fault == "rejected" and not isinstance(error, NotServed)
+        if refused and view.tool_choice == "required":  # some servers cannot insist on a call
             return await _attempt(model, replace(view, tool_choice="auto"), emit)
         raise
     except TreadleError:

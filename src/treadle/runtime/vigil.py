@@ -32,7 +32,7 @@ class Vigil:
         self._interrupt()
 
     def start(self, call: Callable[[], Awaitable[None]]) -> None:
-        self.calls.add(asyncio.create_task(self._attend(call, self.calls)))
+        self._spawn(call, self.calls)
 
     async def join(self) -> None:
         if not (self._journal.mail or self._fault):
@@ -65,12 +65,16 @@ class Vigil:
 
     def on_mail(self) -> None:
         if self._journal.stored:
-            self._fetches.add(asyncio.create_task(self._attend(self._fetch, self._fetches)))
+            self._spawn(self._fetch, self._fetches)
 
     async def _fetch(self) -> None:
         await self._journal.commit(fetch=True)
         if self._journal.has_cancel() or (self._for_person and self._journal.mail):
             self._interrupt()
+
+    def _spawn(self, work: Callable[[], Awaitable[None]], among: set[asyncio.Task[None]]) -> None:
+        if not (task := asyncio.create_task(self._attend(work, among))).done():  # an eager task may be
+            among.add(task)
 
     async def _attend(self, work: Callable[[], Awaitable[None]], among: set[asyncio.Task[None]]) -> None:
         """The task wakes the driver itself, since a done callback would take the loop one more pass."""

@@ -13,12 +13,12 @@ from treadle.harness import aftermath, logs
 from treadle.harness.delivery import sending
 from treadle.harness.station import Station
 from treadle.harness.triggers import schedule
-from treadle.harness.work import driving, due
+from treadle.harness.work import allocator, driving, due
 from treadle.harness.work.due import Feeder
 from treadle.harness.work.engine import Engine, Job, Lane
 from treadle.stores.database import Connection
 from treadle.stores.service import endings, workers
-from treadle.tools.threads import preload
+from treadle.tools.threads import in_thread, preload
 
 LOOK = 0.25  # seconds between looks at the store for what other processes put there
 ROLL_CALL = 2.0
@@ -163,6 +163,7 @@ class Worker:
         if time.monotonic() - self._tidied > TIDY:
             self._tidied = time.monotonic()
             await engine.tidy()
+            await in_thread(allocator.trim)
 
     def _enlist(self, connection: Connection) -> None:
         workers.enlist(connection, self._database.leases, self.id, self._token, self._names, self._since)
