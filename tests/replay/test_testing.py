@@ -40,7 +40,7 @@ def test_the_plugin_loads_next_to_nothing(folder):
     Path("test_other.py").write_text(
         "import sys\ndef test_other():\n"
         "    loaded = {name for name in sys.modules if name.startswith(('treadle', 'msgspec', 'aiohttp'))}\n"
-        "    assert loaded == {'treadle', 'treadle.testing', 'treadle.testing.plugin'}\n"
+        "    assert loaded == {'treadle', 'treadle.lazy', 'treadle.testing', 'treadle.testing.plugin'}\n"
     )
     result = pytest_in(folder)
     assert result.returncode == 0, result.stdout
