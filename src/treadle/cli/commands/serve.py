@@ -78,7 +78,9 @@ def _service(agents: tuple[str, ...], tokens: Path | None, **options: Any) -> "S
     from treadle.harness import logs
     from treadle.harness.access import read_tokens
     from treadle.harness.service import Service, harness_of
+    from treadle.harness.work import allocator
 
+    allocator.share_one_arena()
     output.reserve()
     service = Service(agents, tokens=read_tokens(tokens) if tokens else None, **options)
     harness = harness_of(service)
