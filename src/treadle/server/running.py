@@ -60,6 +60,7 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
         access_log=False,  # the console's link holds a token
         server_header=False,
         limit_concurrency=CONNECTIONS,
+        timeout_keep_alive=int(HEADER_TIME),  # the usual 5 s would race clients that keep one as long
         timeout_graceful_shutdown=3,
     )
     return _Server(config)
