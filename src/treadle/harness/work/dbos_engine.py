@@ -146,7 +146,8 @@ def _listed(*states: str, limit: int | None = None) -> list[Any]:
 
 
 def _connect(path: str) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, timeout=30, check_same_thread=False)
+    # Each length of a list of ids is another statement, and a cache of those would fill for hours.
+    connection = sqlite3.connect(path, timeout=30, check_same_thread=False, cached_statements=0)
     with suppress(sqlite3.OperationalError):  # another process is doing the same
         connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA synchronous = NORMAL")  # a job that a power cut loses is handed over again
