@@ -305,3 +305,12 @@ async def test_a_long_line_is_read_and_an_endless_one_refused(wire):
 async def test_a_server_that_stays_open_after_the_end_is_not_waited_for(wire):
     wire.add(raw(chunk("stop", content="55"), event("[DONE]"), cut="hang"))
     assert (await ask(CHAT)).text == "55"
+
+
+@given(
+    st.lists(st.sampled_from([b"data: ", b"data:", b"x", b" ", b"\n", b"\n\n", b"\r", b"event: error", b":"]))
+)
+def test_a_packet_gives_the_events_that_its_bytes_give_one_by_one(pieces):
+    data, whole, single = b"data: " + b"".join(pieces) + b"\n\n", sse.Events(), sse.Events()
+    one_by_one = [event for byte in data for event in single.feed(bytes([byte]))]
+    assert whole.feed(data) + whole.close() == one_by_one + single.close()

@@ -52,6 +52,8 @@ class Events:
         self._after_cr = chunk.endswith(b"\r")
         if b"\r" in chunk:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if not (self._rest or self._data or self._error) and (events := _whole_events(chunk)):
+            return events
         *lines, rest = chunk.split(b"\n")
         if lines and self._rest:
             lines[0] = bytes(self._rest) + lines[0]
@@ -77,3 +79,11 @@ class Events:
                 self._data += value
                 self._error = True
         return events
+
+
+def _whole_events(chunk: bytes) -> list[bytes]:
+    """Most packets hold only whole events of one line each, and need no walk. Of any other, none."""
+    if not (chunk.startswith(b"data: ") and chunk.endswith(b"\n\n")):
+        return []
+    events = chunk[6:-2].split(b"\n\ndata: ")
+    return list(filter(None, map(bytes.strip, events))) if chunk.count(b"\n") == 2 * len(events) else []

@@ -49,6 +49,10 @@ def add(calls: list[OpenCall], delta: CallDelta) -> None:
     call_id, name, piece = "" if delta.id is None else str(delta.id), function.name or "", function.arguments
     if not isinstance(piece, str):
         piece = "" if piece in (None, {}) else wire.arguments_text(piece)
+    only_a_piece = not (call_id or name or delta.extra_content or piece.startswith("{"))
+    if piece and only_a_piece and calls and calls[-1].index == delta.index:
+        calls[-1].pieces.append(piece)  # as most deltas are
+        return
     call = _nearest(calls, delta.index, call_id)
     if call is None or _is_another(call, delta.index, call_id, name, piece):
         if not (call_id or name or piece):

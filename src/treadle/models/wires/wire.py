@@ -113,9 +113,12 @@ def history(
     known: History | None = view.memo.get(target.name)
     if known is None:
         known = view.memo[target.name] = History([_adapted(tool, spec) for spec in view.tools])
-    for new in view.messages[known.count : len(view.messages) - len(paused(view))]:
-        known.items += _items(message(target, new))
-        known.count += 1
+    items: list[Json] = []
+    news = view.messages[known.count : len(view.messages) - len(paused(view))]
+    for new in news:
+        items += message(target, new)
+    known.items += _items(items)
+    known.count += len(news)
     return known
 
 
