@@ -344,3 +344,12 @@ asyncio.run(main())
             assert child.wait(30) == -signal.SIGINT
         finally:
             child.kill()
+
+
+async def test_a_blocked_tool_never_holds_the_loop_however_late_its_wait_begins(monkeypatch):
+    monkeypatch.setattr("treadle.tools.threads._MOMENT", 1e-6)  # as if the loop had lost the processor
+    for _ in range(200):
+        monkeypatch.setattr("treadle.tools.threads._Job.quick", True)
+        freed = threading.Event()
+        asyncio.get_running_loop().call_soon(freed.set)
+        assert await in_thread(freed.wait, 30)

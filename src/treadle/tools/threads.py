@@ -28,35 +28,36 @@ class _Job:
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self._work = partial(contextvars.copy_context().run, function, *args)
-        self._ended: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
+        # Not a SimpleQueue, whose `get` waits for ever if its timeout passes before the wait begins.
+        self._running = threading.Lock()
+        self._running.acquire()
+        self._value: Any = None
+        self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
 
     def run(self, then: Callable[[], None]) -> None:
         """In a thread. `then` comes before the caller wakes."""
         began = time.monotonic()
         try:
-            value, error = self._work(), None
+            self._value = self._work()
         except BaseException as raised:
-            value, error = None, contained(raised)
+            self._error = contained(raised)
         _Job.quick = time.monotonic() - began < _MOMENT
         then()
-        self._ended.put((value, error))
+        self._running.release()
         if (waiter := self._waiter) is not None:
             with suppress(RuntimeError):  # the loop has closed
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
 
     async def result(self) -> Any:
-        try:
-            value, error = self._ended.get(_Job.quick, _MOMENT)
-        except Empty:
+        if not self._running.acquire(timeout=_MOMENT if _Job.quick else 0):
             _Job.quick = False
             self._waiter = asyncio.get_running_loop().create_future()
-            if self._ended.empty():  # or it ended just now, and may not have seen the waiter
+            if self._running.locked():  # or it ended just now, and may not have seen the waiter
                 await self._waiter
-            value, error = self._ended.get_nowait()
-        if error is not None:
-            raise error
-        return value
+        if self._error is not None:
+            raise self._error
+        return self._value
 
 
 _idle: list[SimpleQueue[_Job]] = []  # each list operation is atomic, so there is no lock
