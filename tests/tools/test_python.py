@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -346,10 +347,17 @@ asyncio.run(main())
             child.kill()
 
 
-async def test_a_blocked_tool_never_holds_the_loop_however_late_its_wait_begins(monkeypatch):
-    monkeypatch.setattr("treadle.tools.threads._MOMENT", 1e-6)  # as if the loop had lost the processor
-    for _ in range(200):
-        monkeypatch.setattr("treadle.tools.threads._Job.quick", True)
-        freed = threading.Event()
-        asyncio.get_running_loop().call_soon(freed.set)
-        assert await in_thread(freed.wait, 30)
+async def test_a_blocked_tool_does_not_hold_the_loop_when_a_signal_outlasts_the_wait_in_place(monkeypatch):
+    def block():
+        time.sleep(0.05)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return freed.wait(20)
+
+    monkeypatch.setattr("treadle.tools.threads._MOMENT", 0.2)
+    monkeypatch.setattr("treadle.tools.threads._Job.quick", True)
+    freed, before = threading.Event(), signal.signal(signal.SIGUSR1, lambda *_: time.sleep(0.3))
+    asyncio.get_running_loop().call_soon(freed.set)
+    try:
+        assert await in_thread(block)
+    finally:
+        signal.signal(signal.SIGUSR1, before)

@@ -28,7 +28,7 @@ class _Job:
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self._work = partial(contextvars.copy_context().run, function, *args)
-        # Not a SimpleQueue, whose `get` waits for ever if its timeout passes before the wait begins.
+        # Not a SimpleQueue, whose `get` waits for ever if its timeout passes during a signal handler.
         self._running = threading.Lock()
         self._running.acquire()
         self._value: Any = None
