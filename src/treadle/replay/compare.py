@@ -17,16 +17,20 @@ from treadle.replay.report import Difference, Kind
 
 
 def essence(event: e.Event) -> object:
-    """The part of an event that today's agent has a say in."""
+    """What an event does, without the words that the loop found for it."""
     match event:
-        case e.Replied() | e.ModelFailed() | e.SummedUp():
+        case e.Replied() | e.SummedUp():
             return None
+        case e.Noticed(topic):
+            return topic
+        case e.Delegated(call):
+            return call.id
+        case e.CallFinished(call, _, status):
+            return call, status
         case e.Gated(call, verdict):
             return call, verdict
-        case e.Compacted(upto):
-            return upto
         case e.Checked(failure, _, review):
-            return "done_when" if from_done_when(event) else failure, review
+            return "done_when" if from_done_when(event) else failure is not None, review
         case e.Requested(request):
             return request.kind, request.call, request.tool, request.arguments, request.reviewer
         case e.Stopped(outcome):
@@ -70,8 +74,6 @@ def describe(event: e.Event) -> str:
             return f"a person is asked ({request.kind}){call}"
         case e.Delegated(call):
             return spelt(call)
-        case e.Cleared(upto) | e.Compacted(upto):
-            return f"the first {upto} messages are {type(event).__name__.lower()}"
         case e.Checked(failure, _, review):
             return failure or ("the answer goes to review" if review else "the answer is accepted")
         case e.Stopped(outcome):

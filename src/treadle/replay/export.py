@@ -75,7 +75,7 @@ def write(
 
 def dumps(journals: Mapping[str, Sequence[e.Event]], redact: Patterns = ()) -> bytes:
     events = [_without_origin(event) for journal in journals.values() for event in journal]
-    clean = Redactor(redact, pad=any(isinstance(each, e.Cleared | e.Compacted) for each in events))
+    clean = Redactor(redact)
     header = _Header(e.FORMAT, {run: len(journal) for run, journal in journals.items()})
     lines = [codec.encode(each) for each in (header, *map(clean, _without_workspace(events)))]
     data = b"".join([msgspec.json.format(line, indent=0) + b"\n" for line in lines])

@@ -5,9 +5,11 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
+from msgspec.structs import replace
+
 from treadle.core import events as e
-from treadle.core.errors import ConfigError, ModelError, ModelFault, ToolError
-from treadle.core.messages import Call, Reply, Text, View, text_of
+from treadle.core.errors import ConfigError, ModelError, ToolError
+from treadle.core.messages import NO_USAGE, Call, Reply, Text, View, text_of
 from treadle.core.outcomes import Outcome
 from treadle.core.ports.model import Emit
 from treadle.core.ports.tool import Context, Output
@@ -17,15 +19,19 @@ from treadle.replay import compare, live
 from treadle.replay.family import child_agent
 from treadle.replay.redact import is_redacted
 from treadle.replay.report import Difference
-from treadle.replay.tape import Tape
+from treadle.replay.tape import OWN_WORDS, Tape
 from treadle.replay.today import Today
+from treadle.replay.wording import reworded
 from treadle.runtime import answers, tree
 from treadle.runtime.agent import Agent
+from treadle.runtime.call import describe
 from treadle.runtime.driver import Driver
 from treadle.runtime.equipment import router_for
 
 if TYPE_CHECKING:
     from treadle.replay.player import Player
+
+_OTHER_WORDS = "An invalid call or answer is rejected in other words today. --live-tools compares them."
 
 
 class RecordedKit:
@@ -65,9 +71,13 @@ class RecordedKit:
         mask, self._setup = self._player.mask, self._state.setup
         if self._today is None:
             return
-        recorded, self._setup = mask(self._state.setup), mask(self._today.assemble(self._state.setup))
+        self._setup = mask(self._today.assemble(self._state.setup))
+        as_today = partial(reworded, today=self._setup, own_lines=self._today.own_lines())
+        recorded = as_today(mask(self._state.setup))
         changed = compare.changed(recorded, self._setup)
-        others = [compare.changed(mask(setup), self._setup) for setup in self._setups] if changed else []
+        others = (
+            [compare.changed(as_today(mask(each)), self._setup) for each in self._setups] if changed else []
+        )
         new = [aspect for aspect in changed if all(aspect in each for each in others)]
         if aspect := next((each for each in new if each == "flow" or not self._player.live_model), None):
             self._tape.diverge(compare.of_setups(aspect, recorded, self._setup))
@@ -83,14 +93,11 @@ class RecordedKit:
             )
 
     async def reply(self, view: View, emit: Emit) -> Reply:
-        match self._tape.upcoming():
-            case e.Replied(reply):
-                if self._router is not None and live.acted(reply):
-                    await self._ask_live(self._router, reply, emit)
-                return reply
-            case e.ModelFailed(fault, message, window):
-                raise ModelError(message, cast(ModelFault, fault), window=window)
-        return Reply((Text("recorded"),), "end")  # the tape has the summary, or finds that none was due
+        if not isinstance(upcoming := self._tape.upcoming(), e.Replied):
+            return Reply((Text("recorded"),), "end")  # the tape has the summary, or finds that none was due
+        if self._router is not None and live.acted(upcoming.reply):
+            await self._ask_live(self._router, upcoming.reply, emit)
+        return replace(upcoming.reply, usage=NO_USAGE)  # it counted the view in the words of that day
 
     async def _ask_live(self, router: Router, recorded: Reply, emit: Emit) -> None:
         """If the model acts alike, the run goes on with the recorded reply, which the results belong to."""
@@ -127,7 +134,10 @@ class RecordedKit:
         unfit = self._player.live_tools and is_redacted(call.tool + call.arguments)  # it will not run
         if self._today is None or (recorded and (self._superseded or unfit)):
             return recorded or e.Gated(call.id, "deny", "the replay, which has no ruling for this call")
-        return await self._today.gate(call, recorded)
+        today = await self._today.gate(call, recorded)
+        if isinstance(recorded, e.CallFinished) and isinstance(today, e.CallFinished):
+            self._compare_rejections(recorded, today)
+        return today
 
     async def check(self, text: str) -> e.Checked:
         upcoming = self._tape.upcoming()
@@ -135,7 +145,18 @@ class RecordedKit:
             return e.Checked()
         if self._today is None or self._superseded or self._player.live_model:
             return upcoming
-        return await self._today.check(text, upcoming)
+        today = await self._today.check(text, upcoming)
+        if all(each.failure and not compare.from_done_when(each) for each in (upcoming, today)):
+            self._compare_rejections(upcoming, today)
+        return today
+
+    def _compare_rejections(self, recorded: e.Event, today: e.Event) -> None:
+        """The words are Treadle's, a library's or a validator's, so they count only where results do."""
+        if self._player.same(compare.describe(recorded), compare.describe(today)):
+            return
+        self._player.note(OWN_WORDS if self._player.live_tools else _OTHER_WORDS)
+        if self._player.live_tools:
+            self._tape.diverge(compare.of_events(recorded, today, self._state))
 
     def timeout(self, call: Call) -> float | None:
         if self._today is None or not self._is_live(call) or self._player.children(self._state.run, call.id):
@@ -156,10 +177,19 @@ class RecordedKit:
         if not isinstance(recorded, e.CallFinished):
             return Output(())  # it was lost or parked, and the tape says when
         if self._today is not None and self._is_live(call):
-            return await self._run_live(self._today, call, context, children)
+            try:
+                return await self._run_live(self._today, call, context, children)
+            except Exception as error:
+                if isinstance(error, ToolError) or not self._raised(recorded, error):
+                    raise
         for child in children:
             await self.replay_child(child)
         return Output(recorded.content, recorded.status, recorded.loads, recorded.signal)
+
+    def _raised(self, recorded: e.CallFinished, error: Exception) -> bool:
+        """Whether the recorded call raised the same. The last line of such a result is the loop's advice."""
+        said = text_of(recorded.content).rpartition("\n")[0]
+        return recorded.status == "error" and self._player.same(said, describe(error))
 
     async def _run_live(self, today: Today, call: Call, context: Context, children: list[str]) -> Output:
         unused = list(children)

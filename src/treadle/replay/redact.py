@@ -15,20 +15,16 @@ T = TypeVar("T")
 Patterns = str | Iterable[str]
 
 MARK = "[redacted]"
-_MARKS = re.compile(r"\[redacted_*\]")
 
 
 def is_redacted(text: str) -> bool:
-    return _MARKS.search(text) is not None
+    return MARK in text
 
 
 class Redactor(Scrubber):
-    """With `pad`, a mark is as long as what it hides, so that the view fills as it did."""
-
-    def __init__(self, patterns: Patterns = (), *, pad: bool = False) -> None:
+    def __init__(self, patterns: Patterns = ()) -> None:
         super().__init__(secrets_in(os.environ))
         self._patterns = [_compiled(each) for each in ([patterns] if isinstance(patterns, str) else patterns)]
-        self._pad = pad
 
     def __call__(self, record: T) -> T:
         clean: T = self._clean(record) if self._patterns else super().__call__(record)
@@ -67,15 +63,9 @@ class Redactor(Scrubber):
         return self._text(encoded)  # a pattern may span a key and its value
 
     def _text(self, text: str) -> str:
-        text = text if self._pad else _MARKS.sub(MARK, text)
         for pattern in self._patterns:
-            marks, between = [*_MARKS.findall(text), ""], _MARKS.split(text)
-            text = "".join(pattern.sub(self._mark, a) + b for a, b in zip(between, marks, strict=True))
+            text = MARK.join(pattern.sub(lambda found: found[0] and MARK, part) for part in text.split(MARK))
         return text
-
-    def _mark(self, found: re.Match[str]) -> str:
-        width = len(found[0].encode()) if self._pad else 0
-        return found[0] and MARK[:-1].ljust(width - 1, "_") + "]"
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

@@ -3,10 +3,12 @@
 The state only ever takes recorded events, so no clock or id can drift. A recorded event is one of three:
 
 - the driver's *own*, which it has to come up with again;
-- *mail*, in a wide sense: what reached it between steps, from a person, the clock or another run;
+- *mail*, in a wide sense: what reached it between steps, from a person, the clock or another run.
+  Making room is mail too, since where it falls depends on the length of every word in the view;
 - *background*, which happened while it was waiting: a note, a charge, the end of a running call.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NoReturn, Protocol
@@ -26,12 +28,31 @@ from treadle.runtime.journal import Journal
 
 Ending = e.CallFinished | e.CallParked
 
-_MAIL = (e.Configured, e.Said, e.Decided, e.CancelRequested, e.Woken, e.Capped)
+_MAIL = (
+    e.Configured,
+    e.Said,
+    e.Decided,
+    e.CancelRequested,
+    e.Woken,
+    e.Capped,
+    e.ModelFailed,
+    e.Cleared,
+    e.Compacted,
+)
 _RULINGS = (e.Gated, e.CallFinished)
 _ASIDES = (e.Noted, e.Charged)
-_CONSULTED = (e.Replied, e.ModelFailed, e.Compacted, e.SummedUp, e.Checked)
-# The reasons of outcomes that `decide` did not name: tools did not start, or the service stepped in.
-_FROM_OUTSIDE = ("tool_source", "admission", "config", "internal", "crash_loop")
+_CONSULTED = (e.Replied, e.SummedUp, e.Checked)
+# The reasons of outcomes that are mail: tools did not start, no room was left, or the service stepped in.
+_FROM_OUTSIDE = ("tool_source", "context_full", "admission", "config", "internal", "crash_loop")
+
+_NOT_THE_AGENT = (
+    "Your agent is not the cause: Treadle's loop takes another step here. Either another version of Treadle "
+    "made this recording, or it was edited or redacted. Record it again."
+)
+OWN_WORDS = (
+    "Some of these words may be Treadle's own. If only they differ, and you have upgraded Treadle since "
+    "the recording, record it again."
+)
 
 
 class _Role(Enum):
@@ -49,6 +70,8 @@ class Referee(Protocol):
     def find(self, difference: Difference, state: State) -> None:
         """Keep it, if it is the first."""
 
+    def note(self, text: str) -> None: ...
+
 
 class Tape(Journal):
     def __init__(self, host: Host, events: Sequence[e.Event], referee: Referee) -> None:
@@ -63,6 +86,7 @@ class Tape(Journal):
         self._awaited: dict[str, Ending | None] = {}  # calls that the driver started and has not ended
         self._setup: object = None
         self._held = True
+        self._offset, self.state.offset = self.state.offset, -math.inf
 
     @property
     def held(self) -> bool:
@@ -110,7 +134,11 @@ class Tape(Journal):
             return
         if isinstance(event, Ending) and event.call in self._awaited:
             recorded = self._awaited.pop(event.call)
-            if isinstance(recorded, e.CallFinished) and not self._agree(recorded, event):
+            same = self._referee.same
+            if isinstance(recorded, e.CallFinished) and not same(recorded, replace(event, at=recorded.at)):
+                spec = self.state.batch[event.call].spec
+                if spec is not None and spec.source == "builtin":
+                    self._referee.note(OWN_WORDS)
                 self._referee.find(compare.of_events(recorded, event, self.state), self.state)
             return
         state, ruling = self.state, isinstance(event, _RULINGS)
@@ -121,11 +149,15 @@ class Tape(Journal):
         if not isinstance(event, e.Resumed):
             self._stop_if_over()
         position = state.seq
-        if not self._agree(self.events[position], event):
-            self.diverge(compare.of_events(self.events[position], event, state))
+        if not self._agree(own := self.events[position], event):
+            # The state is the recorded one, so today's agent has a say only in rulings and checks.
+            judged = any(isinstance(own, kind) and isinstance(event, kind) for kind in (_RULINGS, e.Checked))
+            if not judged and not isinstance(event, e.ModelFailed):
+                self._referee.note(_NOT_THE_AGENT)
+            self.diverge(compare.of_events(own, event, state))
         if isinstance(event, e.CallStarted):
             self._awaited[event.call] = self._endings.get(position)
-        apply(state, self.events[position])
+        self._play(position + 1)
 
     async def commit(self, *, sync: bool = False, release: bool = False, fetch: bool = False) -> None:
         self._held = not release
@@ -155,8 +187,12 @@ class Tape(Journal):
         return self.events[position] if position < len(self.events) else None
 
     def _play(self, end: int) -> None:
-        while self.state.seq < end:
-            apply(self.state, self.events[self.state.seq])
+        """Between events the view is estimated to take no room, so that the driver never makes any."""
+        state = self.state
+        state.offset = self._offset
+        while state.seq < end:
+            apply(state, self.events[state.seq])
+        self._offset, state.offset = state.offset, -math.inf
 
 
 def _roles(events: Sequence[e.Event]) -> tuple[list[_Role], dict[int, Ending]]:
@@ -187,6 +223,4 @@ def _next(roles: Sequence[_Role], *wanted: _Role) -> list[int]:
 def _is_mail(event: e.Event) -> bool:
     if isinstance(event, e.Stopped):
         return getattr(event.outcome, "reason", None) in _FROM_OUTSIDE
-    if isinstance(event, e.ModelFailed):
-        return event.fault == "time"
     return event.topic == "shared" if isinstance(event, e.Noticed) else isinstance(event, _MAIL)

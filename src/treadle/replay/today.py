@@ -81,6 +81,14 @@ class Today:
         self.equipment = Equipment(self._driver, router, boxes)
         return self.equipment.setup()
 
+    def own_lines(self) -> set[str]:
+        """What Treadle adds to the instructions: the first line of each of these, and none of the rest."""
+        boxes = zip(self.agent.parts.toolsets, self._boxes, strict=True)
+        texts = [box.instructions for toolset, box in boxes if box is not None and starts_nothing(toolset)]
+        return {
+            self._mask(text).split("\n")[0] for text in (*texts, answers.instructions(self.agent)) if text
+        }
+
     def _models(self, recorded: Setup) -> Sequence[Any]:
         models = self.agent.parts.models
         if models and tuple(getattr(model, "name", None) for model in models) == recorded.models:

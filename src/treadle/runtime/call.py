@@ -80,7 +80,7 @@ class CallContext:
             return Output.of("The tool failed: something that it waited for was cancelled.", "error")
         except Exception as error:
             if not self._deadline.expired():
-                return Output.of(f"{_describe(error)}\n{self._advice(error)}", "error")
+                return Output.of(f"{describe(error)}\n{self._advice(error)}", "error")
         late = f"The call to {self._call.tool} timed out after {self._seconds or 0:.3g} seconds."
         if self._spec is not None and self._spec.idempotent:
             return Output.of(late, "error")
@@ -243,7 +243,7 @@ def _together(outcomes: list[NotDone]) -> NotDone:
     return Waiting(requests=tuple(r for each in outcomes if isinstance(each, Waiting) for r in each.requests))
 
 
-def _describe(error: BaseException) -> str:
+def describe(error: BaseException) -> str:
     if isinstance(error, BaseExceptionGroup):
-        return "; ".join(map(_describe, error.exceptions))
+        return "; ".join(map(describe, error.exceptions))
     return f"{type(error).__name__}: {error}"
