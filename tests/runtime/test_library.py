@@ -157,6 +157,9 @@ async def test_secrets_reach_neither_the_model_nor_the_journal(model, monkeypatc
         ("SECRET_KEY_BASE", "{}"),
         ("DATABASE_URL", "postgresql://me:{}@db/shop"),
         ("sentry_dsn", "https://me:{}@host/1"),
+        ("SENTRY_DSN", "https://{}@host/1"),
+        ("REPO_URL", "git+https://{}:@host/shop.git@main"),
+        ("REPO_URL", "https://{}:x-oauth-basic@host"),
     ],
 )
 async def test_a_secret_in_the_environment_is_scrubbed_from_a_tools_error(model, monkeypatch, name, value):
@@ -177,6 +180,23 @@ async def test_a_password_in_an_address_is_scrubbed_as_written_and_as_meant(mode
     wire = model("Done.")
     await Agent().run(f"Try {written} or p@ss/w0rd.")
     assert wire.seen[0].prompt == "Try [secret] or [secret]."
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["https://my-company@host/a", "postgresql://reporting_user_01@db", "https://example1.org?to=a@b.org"],
+)
+async def test_a_name_in_an_address_is_no_secret(model, monkeypatch, address):
+    monkeypatch.setenv("SHOP_URL", address)
+    wire = model("Done.")
+    await Agent().run(address)
+    assert wire.seen[0].prompt == address
+
+
+async def test_a_token_in_the_base_url_is_scrubbed(model):
+    wire = model("Done.")
+    await Agent(base_url=wire.url.replace("://", "://tok-12345678@")).run("Try tok-12345678.")
+    assert wire.seen[0].prompt == "Try [secret]."
 
 
 @dataclasses.dataclass

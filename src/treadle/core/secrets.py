@@ -20,7 +20,10 @@ SHORTEST = 8  # anything shorter would also match ordinary text
 SECRET_NAME = re.compile(
     r"(?:(?:^|_)(?:KEY|KEY_BASE|PASS|PAT)|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?)$", re.I
 )
-URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
+# A web address may have a token in the user's place. Unlike most names, it is long or holds a digit.
+_NO_PASSWORD = r"(?::|:x-oauth-basic)?@(?![^/\s]*@)"
+_BEFORE_TOKEN = rf"(?i:https?)://(?=[^/\s:@]{{16}}|[^/\s:@]*\d)(?=[^/\s:@?#]{{8,}}{_NO_PASSWORD})"
+URL_PASSWORD = re.compile(rf"(?:{_BEFORE_TOKEN}|://[^/\s:@]*:)([^/\s]+?){_NO_PASSWORD}")
 
 # Fields that hold ids and closed words. Changing one would break the journal, and none can hold a secret.
 STRUCTURAL = frozenset({
@@ -36,9 +39,14 @@ def secrets_in(environment: Mapping[str, str]) -> list[str]:
     values: list[str] = []
     for name in filter(_may_hold_one, environment):
         value = environment[name]
-        passwords = URL_PASSWORD.findall(value)
-        values += [value] if SECRET_NAME.search(name) else [*passwords, *map(unquote, passwords)]
+        values += [value] if SECRET_NAME.search(name) else passwords_in(value)
     return [value for value in values if not (value.startswith("/") or (value.isalpha() and len(value) < 16))]
+
+
+def passwords_in(address: str) -> list[str]:
+    """As they are written, and as they are meant."""
+    written = URL_PASSWORD.findall(address)
+    return [*written, *map(unquote, written)]
 
 
 @lru_cache(maxsize=4096)  # every run asks about every name

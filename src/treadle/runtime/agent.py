@@ -11,6 +11,7 @@ from treadle.core.outcomes import Outcome
 from treadle.core.ports.model import Model
 from treadle.core.ports.tool import Tool, Toolset
 from treadle.core.rules import Permissions
+from treadle.core.secrets import passwords_in
 from treadle.core.setup import Limits, Origin
 from treadle.models import Price
 from treadle.runtime import launch
@@ -98,7 +99,7 @@ class Agent(Generic[T]):
             object.__setattr__(self, name, value)
         object.__setattr__(self, "parts", parts_of(self))
         object.__setattr__(self, "duties", duties_of(self))
-        secrets = [*self.secrets, *self.duties.secrets]
+        secrets = [*self.secrets, *self.duties.secrets, *passwords_in(self.base_url or "")]
         secrets += [secret for member in self.parts.team for secret in member.secrets]
         object.__setattr__(self, "secrets", tuple(dict.fromkeys(secrets)))
 
