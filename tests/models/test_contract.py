@@ -101,6 +101,8 @@ async def test_an_overflow_names_the_window(wire, model):
         (error(402), "quota", "Add credit"),
         (error(429, code="insufficient_quota"), "quota", "Add credit"),
         (error(404, "No such model"), "rejected", "No such model. Check the model's name"),
+        (error(400, "x is not a valid model ID"), "rejected", "Check the model's name"),
+        (error(400, "Unknown argument: stream_options"), "rejected", "extra: {stream_options: null}"),
         (error(400, "Bad field"), "rejected", "HTTP 400: Bad field"),
     ],
 )

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import socket
+import zlib
 from contextlib import asynccontextmanager
 
 import pytest
@@ -13,6 +14,7 @@ from support.wire_views import ask
 
 from treadle.core.errors import ModelError
 from treadle.models import connect
+from treadle.models.http.body import Body
 from treadle.models.http.response import Response
 
 CHAT = MODELS["chat"]
@@ -32,6 +34,21 @@ FORMS = {
     "bare line feeds": SIZED.replace(b"\r\n", b"\n"),
     "a header that is not ASCII": SIZED.replace(OK, OK + b"Server: caf\xe9\r\n"),
 }
+
+
+CODINGS = {
+    "gzip": ("GZIP", gzip.compress(BODY)),
+    "gzip in pieces": ("x-gzip", gzip.compress(BODY[:30]) + gzip.compress(b"") + gzip.compress(BODY[30:])),
+    "gzip with no header": ("", gzip.compress(BODY)),
+    "a header with no gzip": ("gzip", BODY),
+    "deflate": ("deflate", zlib.compress(BODY)),
+    "bare deflate": ("deflate", zlib.compress(BODY, wbits=-15)),
+    "a character set by mistake": ("utf-8", BODY),
+}
+
+
+def coded(coding, body, status=200):
+    return b"HTTP/1.0 %d X\r\nContent-Encoding: %b\r\n\r\n%b" % (status, coding.encode(), body)
 
 
 @asynccontextmanager
@@ -60,6 +77,45 @@ async def sending(data, *, close=True):
 async def test_each_form_of_response_is_read(form, once):
     async with sending(FORMS[form]) as (url, _):
         assert (await ask(CHAT, base_url=url)).text == "55"
+
+
+@pytest.mark.parametrize("name", CODINGS)
+async def test_a_compressed_reply_is_read(name, once):
+    async with sending(coded(*CODINGS[name])) as (url, _):
+        assert (await ask(CHAT, base_url=url)).text == "55"
+
+
+async def pieces_of(coding, data, size):
+    """Without a socket, which would join small packets again."""
+    packets = (data[at : at + size] for at in range(0, len(data), size))
+
+    class Packets:
+        async def read(self, _):
+            return next(packets, b"")
+
+    response = Response()
+    response.feed(coded(coding, b""))
+    body, pieces = Body(Packets(), response), []
+    while piece := await body.read():
+        pieces.append(piece)
+    return pieces
+
+
+@pytest.mark.parametrize("name", CODINGS)
+async def test_a_compressed_body_reads_the_same_wherever_it_is_split(name):
+    for size in range(1, 40):
+        assert b"".join(await pieces_of(*CODINGS[name], size)) == BODY
+
+
+async def test_a_small_packet_is_unpacked_in_bounded_pieces_up_to_the_limit(once, monkeypatch):
+    packed = gzip.compress(b"x" * 2**23)
+    sizes = list(map(len, await pieces_of("gzip", packed, len(packed))))
+    assert sum(sizes) == 2**23
+    assert max(sizes) < 2**21
+    monkeypatch.setattr("treadle.models.http.sse.MAX_EVENT", 2**21)
+    async with sending(coded("gzip", packed)) as (url, _):
+        with pytest.raises(ModelError, match="too large"):
+            await ask(CHAT, base_url=url)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
@@ -97,7 +153,14 @@ def test_a_damaged_response_is_read_or_is_a_broken_connection(form, place, lost,
         (b"SSH-2.0-OpenSSH_9.6\r\n", "did not answer in HTTP"),
         (b"HTTP/1.1 101 Switching\r\nConnection: upgrade\r\nUpgrade: h2c\r\n\r\n", "did not answer in HTTP"),
         (OK + b"A: " + b"b" * 2**21, "did not answer in HTTP"),
-        (OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(BODY), r"compressed \(gzip\)"),
+        (coded("br", b"\x1b\x00"), r"reply is compressed \(br\)"),
+        (coded("zstd", b"(\xb5/\xfd", 502), r"HTTP 502: the reason is compressed \(zstd\)"),
+        (coded("gzip", gzip.compress(b'{"error": {"message": "Bad key"}}'), 401), r"HTTP 401: Bad key\."),
+        (coded("gzip", b"\x1f\x8bjunk"), "compressed reply .* is damaged"),
+        (coded("gzip", gzip.compress(BODY)[:14]), "no stop reason"),
+        (OK + b"\r\nOllama is running", "Check the base URL.*It began: Ollama is running"),
+        (OK + b'\r\n{"msg": "Token expired"}', "It began: .*Token expired"),
+        (b"HTTP/1.1 204 No Content\r\n\r\n", "It was empty"),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),
 )

@@ -93,6 +93,16 @@ async def test_a_base_url_keeps_its_query_and_needs_no_key():
     assert "authorization" not in wire.seen[0].headers
 
 
+@pytest.mark.parametrize(
+    ("model", "path", "hint"), [(CHAT, "", True), (CHAT, "/v1", False), (CLAUDE, "", False)]
+)
+async def test_a_404_says_when_the_base_url_may_lack_its_version(wire, model, path, hint):
+    wire.add(error(404))
+    with pytest.raises(ModelError, match="HTTP 404") as caught:
+        await ask(model, base_url=wire.origin + path)
+    assert ("usually ends in /v1" in str(caught.value)) == hint
+
+
 async def test_base_url_never_gets_the_key_of_another_provider(wire, once, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-ant-only-for-anthropic")
     wire.add("from its own address")

@@ -1,6 +1,7 @@
 """Replies as servers really send them, and as they never should."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -137,6 +138,12 @@ QUIRKS = {
     "a placeholder, with the name again": ([piece(0, "x", "f", "{}"), piece(0, "x", "f", ONE)], [("f", ONE)]),
     "an object": ([piece(0, "x", "f", {"a": 1})], [("f", '{"a":1}')]),
     "blank or null": ([piece(0, "x", "f", " "), piece(1, "y", "g", None)], [("f", "{}"), ("g", "{}")]),
+    "null as text": ([piece(0, "x", "f", "null")], [("f", "{}")]),
+    "all so far, each time": ([piece(0, "x", "f", ONE[:end]) for end in (1, 4, 8, 8)], [("f", ONE)]),
+    "pieces that only look so": (
+        [piece(0, "x", "f", '{"a":'), piece(0, arguments='{"a":1}}')],
+        [("f", '{"a":{"a":1}}')],
+    ),
     "an empty delta": ([piece(0, "x", "f", ONE), piece(1, "", "", "")], [("f", ONE)]),
 }
 
@@ -189,6 +196,43 @@ async def test_a_gateways_signatures_go_back_to_it_alone(wire):
     assert "signature" not in json.dumps(other)
 
 
+WHOLE = {"content": "55", "reasoning": "Hmm.", "tool_calls": [piece(name="f", arguments=ONE)]}
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        [{"delta": {"role": "assistant", "content": ""}, "message": WHOLE}],
+        [{"delta": WHOLE}, {"message": WHOLE}],
+        [
+            {"delta": {"content": "5"}, "message": {"content": "5"}},
+            {"delta": {"content": "5"}, "message": WHOLE},
+        ],
+        [{"message": {"content": "5"}}, {"message": WHOLE | {"content": "5"}}],
+    ],
+    ids=["beside an empty delta", "after the deltas", "beside each delta", "in place of deltas"],
+)
+def test_a_message_in_a_stream_counts_once(choices):
+    reply = parse("chat", [*(event({"choices": [each]}) for each in choices), chunk("stop")])
+    assert (reply.parts[0], reply.text, [c.arguments for c in reply.calls]) == (Thought("Hmm."), "55", [ONE])
+
+
+@pytest.mark.parametrize("idle", [b"data: null\n\n", b"event: ping\ndata: 2026-03-14 09:30\n\n"])
+@pytest.mark.parametrize("name", WIRES)
+async def test_a_sign_of_life_is_skipped(wire, once, name, idle):
+    wire.add(raw(*(idle + each for each in events_of(name))))
+    assert (await ask(MODELS[name])).text == ANSWER.text
+
+
+@pytest.mark.parametrize(("count", "counted"), [(b"-1", 0), (b"1e300", 0), (b"9.4", 9), (b'"9"', 9)])
+@pytest.mark.parametrize("name", WIRES)
+def test_an_odd_count_of_tokens_does_not_lose_the_reply(name, count, counted):
+    reply = parse(
+        name, [re.sub(rb'(tokens|Count)": ?9\b', rb'\1": ' + count, each) for each in events_of(name)]
+    )
+    assert (reply.text, reply.usage.input_tokens, reply.usage.output_tokens) == (ANSWER.text, counted, 5)
+
+
 def completed(*items, **fields):
     return {"status": "completed", "output": list(items), **fields}
 
@@ -207,6 +251,9 @@ REFUSAL = {"type": "message", "content": [{"type": "refusal", "refusal": "No."}]
         ("chat", [chunk("length", content="x"), chunk("stop")], "truncated"),
         ("chat", [event({"choices": [], "prompt_filter_results": []}), chunk(""), chunk("eos")], "end"),
         ("chat", [chunk("function_call", function_call={"name": "f", "arguments": "{}"})], "tools"),
+        ("chat", [chunk("end_turn", content="x")], "end"),
+        ("chat", [chunk("MAX_TOKENS", content="x"), chunk("STOP")], "truncated"),
+        ("anthropic", [b'{"content": [], "stop_reason": "refusal"}'], "refused"),
         ("responses", [ended(completed(REFUSAL))], "refused"),
         ("responses", [ended(completed(status="failed", error={"code": "bio_policy"}))], "refused"),
         ("responses", [ended(completed({"type": "function_call", "status": "incomplete"}))], "truncated"),
@@ -230,6 +277,7 @@ async def test_rarer_endings_are_told_apart(wire, name, chunks, stop):
         ("chat", b"", "unavailable"),
         ("responses", ended(completed(status="failed", error={"code": "server_error"})), "unavailable"),
         ("responses", event({"type": "error", "code": "context_length_exceeded"}), "overflow"),
+        ("responses", b'{"status": "error", "error": {"code": "invalid_api_key"}}', "auth"),
         ("gemini", event({"error": {"code": 503, "message": "Busy"}}), "unavailable"),
     ],
 )

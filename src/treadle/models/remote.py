@@ -30,8 +30,8 @@ class Remote:
         wire, target = self._wire, self.target
         try:
             reader = wire.reader(target, emit)
-            await self.route.post(wire.encode(target, view), wire.headers(target, view), reader)
-            return _counted(_within_limit(reader.reply(), view), view)
+            reply = await self.route.post(wire.encode(target, view), wire.headers(target, view), reader)
+            return _counted(_within_limit(reply, view), view)
         except ModelError as error:
             message = f"{self.name}: {error}{self._advice(error)}"
             for secret in self.secrets:  # servers quote a key that they reject
@@ -48,7 +48,11 @@ class Remote:
         if error.fault == "quota":
             return " Add credit or raise the quota with the provider, then resume the run."
         if isinstance(error, NotServed):
-            return f" Check the model's name, and the base URL ({self.endpoint.host})."
+            host, home = self.endpoint.host, self.endpoint.provider.home
+            usual = ", which usually ends in /v1" if home.endswith("/v1") and not host.endswith("/v1") else ""
+            return f" Check the model's name, and the base URL ({host}){usual}."
+        if error.fault == "rejected" and "stream_options" in str(error):
+            return " To leave that field out, set settings: {extra: {stream_options: null}}."
         return ""
 
 

@@ -9,18 +9,19 @@ from contextlib import suppress
 from yarl import URL
 
 from treadle.core.errors import ConfigError, ModelError
+from treadle.core.messages import Reply
 from treadle.core.text import shorten
 from treadle.models import faults
 from treadle.models.http import pool
+from treadle.models.http.body import MAX_SHORT, Body, Damaged
 from treadle.models.http.connection import Connection
-from treadle.models.http.response import NotHttp, Response
+from treadle.models.http.response import NotHttp
 from treadle.models.http.sse import Events
 from treadle.models.http.way import ProxyRefused, credentials, lines, way_to
 from treadle.models.providers import Endpoint, number
-from treadle.models.wires.wire import Reader
+from treadle.models.wires.wire import NoReply, Reader
 
-_MAX_SHORT = 2**16  # bytes that are read of a body that is not a reply
-_SHORT_WAIT = 10.0  # seconds for which those are awaited
+_QUOTED = 1000  # bytes that are kept of a body, to show if it turns out to be no reply
 _DRAIN = 0.25  # seconds to wait for the end of a finished body, so that its connection can be used again
 _FIELDS = {
     "User-Agent": "treadle",
@@ -45,20 +46,26 @@ class Route:
         self._connect_time = number("TREADLE_CONNECT_TIMEOUT", 5.0)
         self._idle_time = number("TREADLE_IDLE_TIMEOUT", 300.0) or math.inf
 
-    async def post(self, body: bytes, headers: dict[str, str], reader: Reader) -> None:
+    async def post(self, content: bytes, headers: dict[str, str], reader: Reader) -> Reply:
         own = lines(headers) if headers else b""
-        request = b"%b%bContent-Length: %d\r\n\r\n%b" % (self._opening, own, len(body), body)
+        request = b"%b%bContent-Length: %d\r\n\r\n%b" % (self._opening, own, len(content), content)
         connection = pool.take(self._way) or await self._connect()
         try:
             response = await connection.send(request, self._idle_time)
+            body = Body(connection, response)
             if response.status >= 300:
-                said = await _start_of(connection, response)
+                said = await body.start()
+                if body.foreign:
+                    said = f"the reason is compressed ({body.foreign}), and cannot be read".encode()
                 raise faults.from_response(response.status, response.headers, said)
-            await _read(connection, response, reader)
+            start = await _read(body, reader)
+            if not response.complete:
+                await body.start(_DRAIN)
         except OSError as error:
             raise self._broken(error) from None
         finally:
             pool.give_back(self._way, connection)
+        return _reply(reader, start)
 
     async def get(self, url: URL) -> bytes:
         """A short page of the same server, or nothing."""
@@ -66,7 +73,7 @@ class Route:
             connection = pool.take(self._way) or await self._connect()
             try:
                 request = self._way.opening("GET", url) + self._fields + b"\r\n"
-                return await _start_of(connection, await connection.send(request, self._idle_time))
+                return await Body(connection, await connection.send(request, self._idle_time)).start()
             finally:
                 pool.give_back(self._way, connection)
         return b""
@@ -102,6 +109,10 @@ class Route:
             text = f"{host} timed out, silent for too long. If it is only slow, raise TREADLE_IDLE_TIMEOUT."
         elif isinstance(error, NotHttp):
             text = f"{host} did not answer in HTTP. Check the base URL."
+        elif isinstance(error, Damaged):
+            text = (
+                f"the compressed reply of {host} is damaged. Turn compression off in the server or its proxy."
+            )
         else:
             text = f"the connection to {host} broke before the reply was complete."
         return ModelError(text, "unavailable")
@@ -119,32 +130,36 @@ def _reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error) or "it closed the connection"
 
 
-async def _read(connection: Connection, response: Response, reader: Reader) -> None:
-    if (coding := response.headers.get("content-encoding", "")).lower() not in ("", "identity"):
+async def _read(body: Body, reader: Reader) -> bytes:
+    """Feeds the reader, and returns how the body began."""
+    if body.foreign:
         raise ModelError(
-            f"the reply is compressed ({shorten(coding, 40)}), though the request said not to. "
+            f"the reply is compressed ({body.foreign}), though the request said not to. "
             "Turn that off in the server or its proxy."
         )
-    events = Events()
+    events, start = Events(), b""
     while True:
-        chunk = await connection.read(response)
+        chunk = await body.read()
+        if len(start) < _QUOTED:
+            start += chunk[:_QUOTED]
         for data in events.feed(chunk) if chunk else events.close():
             if events.plain and data.startswith(b"<"):
-                title = shorten(faults.page_title(data[:_MAX_SHORT].decode(errors="replace")), 100)
+                title = shorten(faults.page_title(data[:MAX_SHORT].decode(errors="replace")), 100)
                 raise ModelError(f"the server sent a web page ({title}). Check the base URL.", "unavailable")
-            reader.feed(data)
+            if data != b"null":  # some gateways keep a stream alive with it
+                reader.feed(data)
             if reader.done:
-                if not response.complete:
-                    await _start_of(connection, response, _DRAIN)
-                return
+                return start
         if not chunk:
-            return
+            return start
 
 
-async def _start_of(connection: Connection, response: Response, seconds: float = _SHORT_WAIT) -> bytes:
-    body = b""
-    with suppress(OSError):
-        async with asyncio.timeout(seconds):
-            while len(body) < _MAX_SHORT and (more := await connection.read(response)):
-                body += more
-    return body[:_MAX_SHORT]
+def _reply(reader: Reader, start: bytes) -> Reply:
+    try:
+        return reader.reply()
+    except NoReply as error:
+        said = shorten(start.decode(errors="replace"), 200)
+        seen = f"It began: {said}" if said else "It was empty."
+        raise ModelError(
+            f"{error} Check the base URL, and that the server speaks this model's wire. {seen}", "unavailable"
+        ) from None

@@ -6,6 +6,7 @@ MAX_EVENT = 32 * 2**20
 MAX_BODY = 256 * 2**20
 
 _BOM = b"\xef\xbb\xbf"
+_IDLE = (b"ping", b"keepalive")  # events whose data may be anything, such as the time
 
 
 class Events:
@@ -15,7 +16,7 @@ class Events:
         self.plain: bool | None = None  # unknown until the first byte that is not blank
         self._rest = bytearray()
         self._data = bytearray()
-        self._error = False
+        self._name = b""
         self._after_cr = False
         self._total = 0
 
@@ -52,7 +53,7 @@ class Events:
         self._after_cr = chunk.endswith(b"\r")
         if b"\r" in chunk:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        if not (self._rest or self._data or self._error) and (events := _whole_events(chunk)):
+        if not (self._rest or self._data or self._name) and (events := _whole_events(chunk)):
             return events
         *lines, rest = chunk.split(b"\n")
         if lines and self._rest:
@@ -65,19 +66,19 @@ class Events:
         events = []
         for line in lines:
             if not line:
-                if data := bytes(self._data).strip():
-                    events.append(b'{"type":"error","error":%s}' % data if self._error else data)
+                if (data := bytes(self._data).strip()) and self._name not in _IDLE:
+                    events.append(b'{"type":"error","error":%s}' % data if self._name == b"error" else data)
                 self._data.clear()
-                self._error = False
+                self._name = b""
                 continue
             field, _, value = line.partition(b":")
             if field == b"data":
                 self._data += value + b"\n"
             elif field == b"event":
-                self._error = value.strip() == b"error"
+                self._name = value.strip()
             elif field == b"error":  # older llama.cpp
                 self._data += value
-                self._error = True
+                self._name = field
         return events
 
 

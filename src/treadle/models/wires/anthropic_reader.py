@@ -115,7 +115,7 @@ class AnthropicReader:
                 self._begin(event.index, event.content_block)
             case "message_start" if isinstance(event.message, _Event):
                 self._take(event.message)
-            case "message":
+            case "message" | "" if event.content is not None or event.stop_reason:
                 self._take(event)
             case "message_delta":
                 self._stop = (event.delta and event.delta.stop_reason) or self._stop
@@ -138,7 +138,8 @@ class AnthropicReader:
     def _count(self, usage: _Usage | None) -> None:
         """The counts are running totals."""
         if usage:
-            self._counts |= {name: count for name, count in msgspec.structs.asdict(usage).items() if count}
+            stated = msgspec.structs.asdict(usage).items()
+            self._counts |= {name: count for name, value in stated if (count := wire.tokens(value))}
 
     def reply(self) -> Reply:
         parts = tuple(part for block in self._blocks for part in block.parts(self._target.provider))

@@ -4,6 +4,7 @@ Servers leave indexes and ids out, repeat them across calls, or make up a new id
 So neither is trusted alone, and a call whose arguments are complete takes no more.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -34,7 +35,10 @@ class OpenCall(Struct):
 
     @property
     def arguments(self) -> str:
-        return wire.arguments_text("".join(self.pieces))
+        """Some servers send, in each delta, all of the arguments so far."""
+        growing = all(later.startswith(piece) for piece, later in pairwise(self.pieces))
+        pieces = self.pieces[-1:] if growing and not self.is_whole() else self.pieces
+        return wire.arguments_text("".join(pieces))
 
     def is_whole(self) -> bool:
         try:

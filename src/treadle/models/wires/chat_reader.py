@@ -23,6 +23,14 @@ STOPS: dict[str, StopReason] = {
     "eos_token": "end",  # Text Generation Inference
     "stop_sequence": "end",
     "model_length": "context_full",  # Mistral
+    # Gateways pass on the word of the provider behind them.
+    "end": "end",
+    "end_turn": "end",
+    "tool_use": "tools",
+    "max_tokens": "truncated",
+    "STOP": "end",
+    "MAX_TOKENS": "truncated",
+    "SAFETY": "refused",
 }
 
 _OPEN, _CLOSE = "<think>", "</think>"
@@ -46,7 +54,7 @@ class _Delta(Struct):
 class _Choice(Struct):
     index: int | None = None
     delta: _Delta | None = None
-    message: _Delta | None = None  # when the server did not stream
+    message: _Delta | None = None  # when the server did not stream, or repeats what it streamed
     finish_reason: str | None = None
     error: Any = None
 
@@ -82,6 +90,10 @@ class _Content:
         self._text, self._thought = text, thought
         self._state = "start"
         self._held = ""
+
+    @property
+    def begun(self) -> bool:
+        return self._state != "start"
 
     def add(self, piece: str) -> None:
         if self._state == "text":
@@ -119,6 +131,8 @@ class ChatReader:
         self._thought_field = ""
         self._details: list[Json] = []
         self._calls: list[OpenCall] = []
+        self._streamed = False
+        self._message: _Delta | None = None  # the last one that came beside or after deltas
         self._finish: str | None = None
         self._refused = False
         self._usage = _Usage()
@@ -137,13 +151,18 @@ class ChatReader:
                 raise faults.from_stream(choice.error or "the model failed in mid-reply")
             if choice.index:
                 continue
-            if delta := choice.delta or choice.message:
-                self._add(delta, whole=choice.delta is None)
+            if choice.delta:
+                self._streamed = True
+                self._add(choice.delta)
+            if choice.message and self._streamed:
+                self._message = choice.message
+            elif choice.message:
+                self._add_whole(choice.message)
             # A gateway may add a bland "stop" after the real reason.
             if choice.finish_reason and STOPS.get(self._finish or "stop") in ("end", "tools"):
                 self._finish = choice.finish_reason
 
-    def _add(self, delta: _Delta, *, whole: bool) -> None:
+    def _add(self, delta: _Delta) -> None:
         if thought := delta.reasoning_content or delta.reasoning:  # vLLM sends the same text in both
             self._thought_field = "reasoning_content" if delta.reasoning_content else "reasoning"
             self._thought.add(thought)
@@ -159,9 +178,7 @@ class ChatReader:
             self._text.add(delta.refusal)
         for detail in delta.reasoning_details or ():
             self._add_detail(detail)
-        for position, call in enumerate(delta.tool_calls or ()):
-            if whole:
-                call.index = position
+        for call in delta.tool_calls or ():
             chat_calls.add(self._calls, call)
         if delta.function_call and (delta.function_call.name or delta.function_call.arguments):
             chat_calls.add(self._calls, CallDelta(function=delta.function_call))
@@ -176,7 +193,26 @@ class ChatReader:
         else:
             self._details.append(detail)
 
+    def _complete(self, message: _Delta) -> None:
+        """A whole message adds only what no delta brought."""
+        if self._thought.text:
+            message.reasoning = message.reasoning_content = None
+        if self._details:
+            message.reasoning_details = None
+        if self._content.begun or self._refused:
+            message.content = message.refusal = None
+        if self._calls:
+            message.tool_calls = message.function_call = None
+        self._add_whole(message)
+
+    def _add_whole(self, message: _Delta) -> None:
+        for position, call in enumerate(message.tool_calls or ()):
+            call.index = position
+        self._add(message)
+
     def reply(self) -> Reply:
+        if self._message:
+            self._complete(self._message)
         self._content.close()
         parts: list[Part] = []
         if thought := self._thought.text:
@@ -199,9 +235,9 @@ class ChatReader:
         details = usage.prompt_tokens_details or _Details()
         billed = self._target.provider == "openrouter" and isinstance(usage.cost, int | float)
         return Usage(
-            usage.prompt_tokens or 0,
-            usage.completion_tokens or 0,
-            details.cached_tokens or usage.prompt_cache_hit_tokens or 0,
-            details.cache_write_tokens or 0,
+            wire.tokens(usage.prompt_tokens),
+            wire.tokens(usage.completion_tokens),
+            wire.tokens(details.cached_tokens or usage.prompt_cache_hit_tokens),
+            wire.tokens(details.cache_write_tokens),
             float(usage.cost) if billed and 0 <= usage.cost < 1e9 else None,
         )

@@ -139,7 +139,7 @@ class GeminiReader:
 
     def reply(self) -> Reply:
         self._settle(False)
-        prompt, hosted, cached, given, thoughts = (n or 0 for n in msgspec.structs.astuple(self._usage))
+        prompt, hosted, cached, given, thoughts = map(wire.tokens, msgspec.structs.astuple(self._usage))
         usage = Usage(prompt + hosted, given + thoughts, cached)
         if self._blocked:
             return Reply(tuple(self._parts), "refused", usage, self._blocked)

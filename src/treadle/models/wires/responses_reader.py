@@ -110,7 +110,7 @@ class ResponsesReader:
             case kind if kind in _FINAL and event.response:
                 self._response, self.done = event.response, True
                 self._response.status = event.response.status or kind.removeprefix("response.")
-            case "" if isinstance(event.status, str):
+            case "" if event.status == "failed" or (isinstance(event.status, str) and not event.error):
                 self._response = wire.loads(_RESPONSE, data)
             case _ if event.error or event.type == "error":
                 raise faults.from_stream(wire.loads(_ANY, data))
@@ -132,7 +132,7 @@ class ResponsesReader:
         usage = response.usage or _Usage()
         details = usage.input_tokens_details or _Details()
         counts = (usage.input_tokens, usage.output_tokens, details.cached_tokens, details.cache_write_tokens)
-        taken, given, read, written = (count or 0 for count in counts)
+        taken, given, read, written = map(wire.tokens, counts)
         return wire.finished(parts, STOPS, raw, Usage(taken, given, read, written))
 
     def _raw_stop(self) -> str | None:

@@ -5,7 +5,7 @@ import re
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
-from typing import Annotated, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -35,7 +35,7 @@ from treadle.core.text import shorten
 
 T = TypeVar("T")
 Json = dict[str, Any]
-Count = Annotated[int, msgspec.Meta(ge=0, lt=2**40)] | None  # of tokens
+Count = float | None  # of tokens, as a server states it; see `tokens`
 
 PDF = "application/pdf"
 IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
@@ -55,6 +55,10 @@ class Target(Struct, frozen=True):
     @property
     def name(self) -> str:
         return f"{self.provider}:{self.model}"
+
+
+class NoReply(ModelError):
+    """Nothing in the body was part of a reply on this wire."""
 
 
 class Reader(Protocol):
@@ -214,17 +218,22 @@ def loads(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
 def finished(parts: Sequence[Part], stops: Mapping[str, StopReason], raw: str | None, usage: Usage) -> Reply:
     """Maps the provider's stop reason (rule 1). Many servers say "end" after a complete call (rule 3)."""
     if not raw:
-        raise ModelError("the reply ended with no stop reason.", "unavailable")
+        raise (ModelError if parts else NoReply)("the reply ended with no stop reason.", "unavailable")
     stop = stops.get(raw, "unknown")
     if stop == "end" and any(isinstance(part, Call) for part in parts):
         stop = "tools"
     return Reply(tuple(parts), stop, usage, raw)
 
 
+def tokens(count: Count) -> int:
+    """Servers send -1 for a count that they lack, which is no reason to lose the reply."""
+    return round(count) if count and 0 < count < 2**40 else 0
+
+
 def arguments_text(value: object) -> str:
-    """Servers send a call's arguments as JSON text, as an object, or blank for none."""
+    """Servers send a call's arguments as JSON text, as an object, or blank or null for none."""
     if isinstance(value, str):
-        return value if value.strip() else "{}"
+        return "{}" if value.strip() in ("", "null") else value
     return "{}" if value is None else dumps(value).decode()
 
 
