@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from treadle.core.errors import ConfigError
 from treadle.core.messages import Settings
 from treadle.core.options import listed
-from treadle.models import Price
+from treadle.models import Price, spelling
 from treadle.runtime import duties, parts
 from treadle.runtime.agent import Agent, Peers
 from treadle.runtime.agent_file.document import read_text
@@ -52,6 +52,9 @@ def _items(value: object) -> list[Any]:
 
 def _models(value: object, place: Place) -> list[str]:
     names = [_text(item, place) for item in _items(value)]
+    for name in names:
+        if name.partition(":")[0] != "local" and "${" not in name:  # a lenient load leaves variables unfilled
+            spelling.split(name)
     return [
         f"local:{place.path(name[6:])}" if name.startswith(("local:.", "local:~")) else name for name in names
     ]

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from treadle.core.errors import ConfigError
+from treadle.core.messages import Settings
 from treadle.core.rules import Permissions
 from treadle.core.secrets import SECRET_NAME
 from treadle.core.setup import Limits, Origin
@@ -117,6 +118,9 @@ def _read(path: Path) -> Document:
 def _unknown(key: str) -> str:
     if key == "instructions":
         return "'instructions' is not a key. They are the text below the front matter."
+    if key in Settings.__struct_fields__:
+        other = " for each reply, or limits: {tokens: …} for the run" if key == "max_tokens" else ""
+        return f"Unknown key '{key}'. Did you mean settings: {{{key}: …}}{other}?"
     for outer, inner in (("permissions", Permissions), ("limits", Limits)):
         if (name := key.removeprefix("max_")) in inner.__struct_fields__:
             return f"Unknown key '{key}'. Did you mean {outer}: {{{name}: …}}?"
