@@ -5,7 +5,6 @@ import re
 import socket
 import subprocess
 
-import httpx2
 import pytest
 from support.service import SECRET, TOKEN, TREADLE, Process, receiver, standard, wait_for
 
@@ -54,6 +53,7 @@ def test_sigterm_lets_a_call_finish_and_the_next_start_goes_on(serve, tmp_path):
     assert not asyncio.run(served(open_store(), "a"))
     with serve() as second:
         second.until(run, "done")
+        assert second.logged("worker.lost") == []
     assert (tmp_path / "effects").read_text() == "once\n"
 
 
@@ -74,6 +74,7 @@ def test_after_kill_9_all_accepted_work_goes_on_and_no_effect_repeats(serve, tmp
         with serve(front) as second:
             [request] = second.until(calling, "waiting")["requests"]
             assert request["kind"] == "uncertain"
+            assert len(second.logged("worker.lost")) == 1
             assert treadle("deny", request["id"]).returncode in (0, 3)
             wait_for(lambda: len(second.http.get("/api/deliveries?state=sent").json()) == 3)
     ids = {(json.loads(body)["run"], headers["webhook-id"]) for _, headers, body in out.posts}
@@ -110,7 +111,7 @@ def test_a_service_and_a_worker_share_one_file_and_a_second_signal_hurries(serve
 def test_with_no_agents_and_no_token_it_prints_a_link_that_works(tmp_path):
     with Process("serve", cwd=tmp_path, env={"TREADLE_TOKEN": ""}) as service:
         token = re.search(r"/\?token=(\S+)", service.banner)[1]
-        response = httpx2.get(f"{service.url}/api/runs", headers={"authorization": f"Bearer {token}"})
+        response = service.http.get("/api/runs", headers={"authorization": f"Bearer {token}"})
         assert response.json() == []
 
 

@@ -9,7 +9,8 @@ import logging
 import os
 import sqlite3
 import tempfile
-import warnings
+import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 _WORKFLOW = "treadle.job"
 _POLL = 1.0  # seconds; whoever hands a job over also wakes its queue
+_LAST_POLL = 3.0  # seconds that stopping waits for a look at a queue to end, in case the database is gone
 
 
 class DbosEngine:
@@ -54,11 +56,13 @@ class DbosEngine:
 
     def _launch(self, worker: str, lanes: Sequence[Lane], job: Callable[..., Any]) -> None:
         logging.getLogger("dbos").addHandler(_QUIET)  # or it adds a handler of its own, and stops propagating
-        DBOS(config=self._config(worker))
+        dbos = DBOS(config=self._config(worker))
         self._cleanup.callback(DBOS.destroy, destroy_registry=True)
         DBOS.workflow(name=_WORKFLOW, max_recovery_attempts=None)(job)
-        DBOS.listen_queues([f"{kind} {lane.agent}" for lane in lanes for kind in ("runs", "chores")])
+        queues = [f"{kind} {lane.agent}" for lane in lanes for kind in ("runs", "chores")]
+        DBOS.listen_queues(queues)
         DBOS.launch()
+        self._cleanup.callback(_stop_polling, dbos, queues)
         for agent, in_fleet, per_worker in lanes:
             DBOS.register_queue(
                 f"runs {agent}",
@@ -126,8 +130,6 @@ class DbosEngine:
 
     async def stop(self) -> None:
         logging.getLogger("dbos").setLevel(logging.CRITICAL)  # a job that it drops now is recovered later
-        # DBOS stops its loop before its queues' threads, so one that has just taken a job cannot start it.
-        warnings.filterwarnings("ignore", "coroutine '.*start_workflow_task' was never awaited")
         await Threads(1).run(lambda _: self._cleanup.close())
 
     async def _call(self, work: Callable[[], T]) -> T:
@@ -135,6 +137,18 @@ class DbosEngine:
 
 
 _QUIET = logging.NullHandler()
+
+
+def _stop_polling(dbos: DBOS, queues: Sequence[str]) -> None:
+    """`destroy` stops its loop before its queues' threads, and one that has just taken a job hangs on it."""
+    for event in dbos.background_thread_stop_events:
+        event.set()
+    for queue in queues:
+        DBOS.wake_queue(queue)
+    deadline = time.monotonic() + _LAST_POLL
+    for thread in threading.enumerate():
+        if thread.name.removeprefix("queue-worker-") in queues and thread.is_alive():
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 def _queue(job: Job) -> str:

@@ -154,12 +154,13 @@ class Worker:
         living = {post.worker for post in posts}
         if self.id not in living:  # it was frozen, and given up for dead
             await self._database.write(self._enlist)
+        if lost := dead - {self.id}:  # one that stopped cleanly may leave jobs too, but is off the roll
+            logs.warning("worker.lost", workers=sorted(lost))
         if gone := holders - living - {self.id}:
-            logs.warning("worker.lost", workers=sorted(gone))
             await engine.recover(gone)
             self._station.stir()
-        if dead:
-            await self._database.write(lambda connection: workers.strike(connection, dead))
+        if lost:
+            await self._database.write(lambda connection: workers.strike(connection, lost))
         if time.monotonic() - self._tidied > TIDY:
             self._tidied = time.monotonic()
             await engine.tidy()
