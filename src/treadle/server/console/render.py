@@ -18,6 +18,7 @@ from treadle.core.calls import arguments_of
 from treadle.core.errors import ToolError
 from treadle.core.messages import Call
 from treadle.core.text import shorten
+from treadle.harness.triggers.payloads import unmarked
 from treadle.server.console.standing import standing
 
 # Letters, marks and symbols that draw nothing. Controls, formats and spaces are known by their category.
@@ -25,7 +26,6 @@ _BLANK = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc\U000e0100-\U000e01ef]"
 )
 _UNUSUAL = re.compile(r"[^\t\n -~]")
-_DATA_TAG = re.compile(r"</?data-[0-9a-f]*[>…]")
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,\d+)? \+(\d{1,9})")
 
 
@@ -100,12 +100,6 @@ def gist(call: Call) -> str:
     return shorten(" · ".join(shorten(value, 160) for value in values), 160)
 
 
-def headline(message: str) -> str:
-    """The start of a message, with quotes in place of the tags that mark a trigger's payload as data."""
-    text = _DATA_TAG.sub(lambda tag: "”" if "/" in tag[0] else "“", message.partition("Text inside data-")[0])
-    return text.strip()
-
-
 def compact(number: float) -> str:
     for size, letter in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
         if number >= 0.9995 * size:
@@ -170,7 +164,7 @@ def _environment() -> jinja2.Environment:
         argument,
         arguments,
         gist,
-        headline,
+        unmarked,
         compact,
         cap,
         period,
