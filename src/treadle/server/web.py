@@ -87,7 +87,9 @@ async def parsed(request: Request, kind: type[T]) -> T:
     try:
         return msgspec.json.decode((await body_of(request)).removeprefix(b"\xef\xbb\xbf"), type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise ConfigError(f"The body is not the JSON that this route takes. {error}") from None
+        raise ConfigError(
+            f"The body is not the JSON that /openapi.json gives for this route. {error}"
+        ) from None
 
 
 def reply(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -22,7 +22,10 @@ class Received(Struct, frozen=True):
 
 async def receive(station: Station, name: str, given: Mapping[str, str], body: bytes) -> Received:
     if name not in station.roster.hooks:
-        raise NotFound(f"There is no webhook {name[:100]!r}. Declare it under an agent's triggers.")
+        raise NotFound(
+            f"There is no webhook {name[:100]!r}. Declare it under an agent's triggers. "
+            "If you have, GET /api/agents lists the files that are broken."
+        )
     agent, hook = station.roster.hooks[name]
     headers = {key.lower(): value for key, value in given.items() if key.lower() not in _PRIVATE}
     try:
