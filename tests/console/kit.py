@@ -37,7 +37,8 @@ def finish(coroutine):
 def mounted(service, prefix="/ops/agents"):
     """The console under a prefix of another app. The service records, and drives nothing."""
     app = Starlette(routes=[Mount(prefix, create_app(service))])
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+    config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1, timeout_keep_alive=PATIENCE)
+    server = uvicorn.Server(config)
     with running.listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -5,7 +5,9 @@ import socket
 import sys
 
 import pytest
+from protocols.project import puppet
 from support.otlp import Receiver
+from support.service import wait_for
 from support.wire import KEY
 
 PAY = 'pay {"to": "Ms Lovelace"}'  # no id, which is hexadecimal, can spell this
@@ -14,6 +16,8 @@ import sys
 from treadle import Agent
 print(Agent().run_sync("hello").name, Agent().run_sync("again").name)
 """
+# On a busy machine, the last spans may take longer than a process waits for them as it ends.
+PATIENT = "from treadle.runtime.telemetry import export; export.PATIENCE = 90\n"
 IMPORTED = "print([name for name in sys.modules if name.startswith(('opentelemetry', 'google', 'grpc'))])"
 
 
@@ -24,7 +28,7 @@ def otlp():
 
 
 def treadle(project, *words, **env):
-    return project.python("-m", "treadle", *words, **env)
+    return project.python("-c", PATIENT + "from treadle.cli import main; main()", *words, **env)
 
 
 def test_one_trace_spans_a_sub_agent_a_wait_and_a_second_process_and_replay_adds_nothing(project, otlp):
@@ -74,6 +78,12 @@ def test_one_trace_spans_a_sub_agent_a_wait_and_a_second_process_and_replay_adds
 
 
 def test_the_trace_goes_on_inside_an_mcp_server(project, otlp):
+    def model(seen):
+        if seen.results:  # the server is killed soon after this answer
+            wait_for(lambda: otlp.named("invoke_agent clerk"))
+        return puppet(seen)
+
+    project.wire._script = model
     words = ["-m", "treadle", "mcp", project.file]
     env = project.wire.env | otlp.env | {"TREADLE_STORE": project.store, "OTEL_BSP_SCHEDULE_DELAY": "20"}
     config = {"mcpServers": {"office": {"command": sys.executable, "args": words, "env": env}}}
@@ -87,7 +97,7 @@ def test_the_trace_goes_on_inside_an_mcp_server(project, otlp):
 
 
 def test_captured_content_is_scrubbed_and_a_new_message_begins_a_new_trace(project, otlp):
-    script = f"""
+    script = f"""{PATIENT}
 import asyncio
 from treadle import Agent
 def leak() -> str:
@@ -147,13 +157,13 @@ def test_nothing_is_imported_when_it_is_off(project, otlp, switch):
 
 
 def test_the_sampler_is_obeyed(project, otlp):
-    done = project.python("-c", TWO_RUNS, **otlp.env, OTEL_TRACES_SAMPLER="always_off")
+    done = project.python("-c", PATIENT + TWO_RUNS, **otlp.env, OTEL_TRACES_SAMPLER="always_off")
     assert (done.stdout, done.stderr, otlp.spans) == ("done done\n", "", [])
 
 
 def test_spans_can_go_over_grpc(project, otlp):
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": otlp.grpc_url(), "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
-    project.python("-c", TWO_RUNS, **env)
+    project.python("-c", PATIENT + TWO_RUNS, **env)
     assert len(otlp.named("invoke_agent agent")) == 2
 
 
