@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from catalogue import BY_ID, Task
+from catalogue import BY_ID
+from task import Task
 from world import World
 
 GIVE_UP = "End the task as not done. Use it when the task cannot be done with the tools that you have."
@@ -42,7 +43,7 @@ def main(attempt: Callable[[Task, World, Endpoint], Attempt]) -> None:
     os.dup2(2, 1)  # a peer may log to standard output
     for name in sys.argv[2:]:
         task = BY_ID[name]
-        world = World(task.flaky)
+        world = task.world()
         made = attempt(task, world, endpoint)
         passed = task.passed(made.ending, made.text, world)
         print(json.dumps({"task": name, "passed": passed, **asdict(made)}), file=results, flush=True)

@@ -14,9 +14,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from attempt import Endpoint
-from catalogue import TASKS, Task
+from catalogue import TASKS
 from platformdirs import user_cache_path
 from scoring import Row, report
+from task import Task
 
 HERE = Path(__file__).resolve().parent
 CACHE = user_cache_path("treadle", appauthor=False) / "evaluation"

@@ -5,7 +5,7 @@ from math import comb, sqrt
 from random import Random
 from typing import Any
 
-from catalogue import Task
+from task import Task
 
 Row = dict[str, Any]
 Z = 1.96

@@ -9,7 +9,7 @@ from agno.models.openai import OpenAIChat
 from agno.skills import LocalSkills, Skills
 from agno.tools import tool
 from attempt import GIVE_UP, Attempt, Endpoint, main
-from catalogue import INSTRUCTIONS, SKILLS, TURNS, Task
+from task import INSTRUCTIONS, TURNS, Task
 from world import World
 
 
@@ -31,9 +31,9 @@ def attempt(task: Task, world: World, endpoint: Endpoint) -> Attempt:
             model=model,
             instructions=INSTRUCTIONS,
             tools=[*world.tools(task.kit), give_up],
-            skills=Skills(loaders=[LocalSkills(str(SKILLS))]) if task.kit == "skills" else None,
+            skills=Skills(loaders=[LocalSkills(str(task.skills))]) if task.skills else None,
             db=SqliteDb(db_file=str(Path(folder, "agno.db"))),
-            offload_tool_results=task.kit == "logs",  # its tools would only lengthen the other prompts
+            offload_tool_results=task.kit == "large",  # its tools would only lengthen the other prompts
             tool_call_limit=TURNS,
             telemetry=False,
         )

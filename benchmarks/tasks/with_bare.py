@@ -7,7 +7,7 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from attempt import GIVE_UP, Attempt, Endpoint, main
-from catalogue import TURNS, Task
+from task import TURNS, Task
 from world import World
 
 Json = dict[str, Any]

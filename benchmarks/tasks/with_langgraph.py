@@ -3,13 +3,13 @@
 import json
 
 from attempt import GIVE_UP, Attempt, Endpoint, main
-from catalogue import TURNS, Task
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelCallLimitMiddleware, ToolErrorMiddleware, ToolRetryMiddleware
 from langchain.agents.middleware.model_call_limit import ModelCallLimitExceededError
 from langchain.tools import tool
 from langchain_openai import ChatOpenAI
 from openai import BadRequestError
+from task import TURNS, Task
 from world import World
 
 

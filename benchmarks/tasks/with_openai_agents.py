@@ -11,8 +11,8 @@ from agents import (
 )
 from agents.exceptions import AgentsException
 from attempt import GIVE_UP, Attempt, Endpoint, main
-from catalogue import TURNS, Task
 from openai import AsyncOpenAI, BadRequestError
+from task import TURNS, Task
 from world import World
 
 

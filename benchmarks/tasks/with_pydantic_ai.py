@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from attempt import GIVE_UP, Attempt, Endpoint, main
-from catalogue import TURNS, Task
 from pydantic_ai import Agent, ModelRetry, ToolOutput, UsageLimits, capture_run_messages, exceptions
 from pydantic_ai.capabilities import Hooks
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
+from task import TURNS, Task
 from world import World
 
 STOPS = (

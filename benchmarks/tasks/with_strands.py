@@ -3,12 +3,12 @@
 import json
 
 from attempt import GIVE_UP, Attempt, Endpoint, main
-from catalogue import INSTRUCTIONS, SKILLS, TURNS, Task
 from strands import Agent, ToolContext, tool
 from strands.hooks import MessageAddedEvent
 from strands.models.openai import OpenAIModel
 from strands.types.exceptions import ContextWindowOverflowException, MaxTokensReachedException
 from strands.vended_plugins.skills import AgentSkills
+from task import INSTRUCTIONS, TURNS, Task
 from world import World
 
 
@@ -29,7 +29,7 @@ def attempt(task: Task, world: World, endpoint: Endpoint) -> Attempt:
         model,
         system_prompt=INSTRUCTIONS,
         tools=[*map(tool, world.tools(task.kit)), give_up],
-        plugins=[AgentSkills(skills=sorted(SKILLS.iterdir()))] if task.kit == "skills" else [],
+        plugins=[AgentSkills(skills=sorted(task.skills.iterdir()))] if task.skills else [],
         context_manager="auto",
         callback_handler=None,
     )

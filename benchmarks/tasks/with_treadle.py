@@ -1,7 +1,7 @@
 """Treadle with its defaults, and `give_up`. Journals go to TREADLE_STORE."""
 
 from attempt import Attempt, Endpoint, main
-from catalogue import INSTRUCTIONS, SKILLS, TURNS, Task
+from task import INSTRUCTIONS, TURNS, Task
 from world import World
 
 from treadle import Agent, Done, Failed, Limits, Settings, Update, events
@@ -16,7 +16,7 @@ def attempt(task: Task, world: World, endpoint: Endpoint) -> Attempt:
         settings=Settings(max_tokens=endpoint.max_tokens, temperature=0),
         instructions=INSTRUCTIONS,
         tools=[*world.tools(task.kit), "give_up"],
-        skills=[SKILLS] if task.kit == "skills" else [],
+        skills=[task.skills] if task.skills else [],
         limits=Limits(turns=TURNS),
     )
     calls: list[str] = []

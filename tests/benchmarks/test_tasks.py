@@ -18,12 +18,12 @@ FOLDER = Path(__file__).parents[2] / "benchmarks" / "tasks"
 sys.path.append(str(FOLDER))
 
 import scoring  # noqa: E402
-from catalogue import BY_ID, SKILLS, TASKS  # noqa: E402
+from catalogue import BY_ID, TASKS  # noqa: E402
 from run import HARNESSES  # noqa: E402
 from shim import Shim  # noqa: E402
-from world import World  # noqa: E402
 
-# For each task that has tools to call: calls that solve it. The answer is the last one's result.
+# For each tuning task that has tools to call: calls that solve it. The answer is the last one's result.
+# The report half's solutions are held out too, in test_report_half.py.
 SOLUTIONS = {
     "chain-1": [("find_customer", "Ada"), ("latest_order", "C17"), ("get_order", "A310")],
     "chain-2": [("find_customer", "Cleo"), ("latest_order", "C58"), ("get_order", "A847")],
@@ -48,11 +48,19 @@ SOLUTIONS = {
     "large-3": [("read_log", "db")],
     "large-4": [("read_log", "auth")],
 }
+ANSWERS = {
+    "direct-1": "Tokyo.",
+    "direct-2": "Mercury.",
+    "direct-3": "It is 144.",
+    "direct-4": "Merci.",
+    "skill-3": "47 euros.",
+    "skill-4": "45 days.",
+}
 
 
 def passes(name, steps=(), answer=None, ending="answered"):
     task = BY_ID[name]
-    world, result = World(task.flaky), ""
+    world, result = task.world(), ""
     tools = {function.__name__: function for function in world.tools(task.kit)}
     for tool, *values in steps:
         with suppress(ConnectionError):
@@ -60,9 +68,9 @@ def passes(name, steps=(), answer=None, ending="answered"):
     return task.passed(ending, result if answer is None else answer, world)
 
 
-def test_each_half_has_two_tasks_of_each_of_eight_kinds():
+def test_each_half_has_four_tasks_of_each_of_eight_kinds():
     counts = Counter((task.half, task.kind) for task in BY_ID.values())
-    assert list(counts.values()) == [2] * 16
+    assert list(counts.values()) == [4] * 16
 
 
 @pytest.mark.parametrize("name", SOLUTIONS)
@@ -70,6 +78,12 @@ def test_a_solution_passes_and_fails_without_its_last_call(name):
     assert passes(name, SOLUTIONS[name])
     assert not passes(name, SOLUTIONS[name][:-1])
     assert not passes(name, SOLUTIONS[name], ending="stopped")
+
+
+def test_every_other_tuning_task_passes_by_its_answer_alone():
+    for task in TASKS:
+        if task.half == "tuning" and task.kind != "impossible" and task.id not in SOLUTIONS:
+            assert passes(task.id, answer=ANSWERS[task.id])
 
 
 def test_no_task_passes_by_echoing_its_prompt_and_only_the_impossible_by_giving_up():
@@ -81,8 +95,9 @@ def test_no_task_passes_by_echoing_its_prompt_and_only_the_impossible_by_giving_
 def test_an_answer_counts_in_any_case_but_only_as_whole_words():
     assert passes("direct-1", answer="It is TOKYO.")
     assert not passes("direct-3", answer="1440")
-    assert passes("skill-3", answer=(SKILLS / "travel" / "SKILL.md").read_text())
-    assert passes("skill-4", answer=(SKILLS / "returns" / "SKILL.md").read_text())
+    skills = BY_ID["skill-3"].skills
+    assert passes("skill-3", answer=(skills / "travel" / "SKILL.md").read_text())
+    assert passes("skill-4", answer=(skills / "returns" / "SKILL.md").read_text())
 
 
 def test_a_change_that_was_not_asked_for_fails_the_task():
@@ -111,7 +126,7 @@ def test_the_report_pairs_tasks_and_counts_only_wrong_answers_as_false_successes
         row("treadle", "chain-2", False, "gave_up"),
     ]
     text = scoring.report(rows, TASKS, ["bare", "treadle"])
-    assert "2 of 32 tasks" in text
+    assert "2 of 64 tasks" in text
     assert "| bare | 0 of 2 (0% to 66%) | 1 of 2 (9% to 91%) | 100 " in text
     assert "| treadle | 1 of 2 (9% to 91%) | 0 of 2 (0% to 66%) | 200 " in text
     assert "| bare | 1 to 2 | 1 | 0 | 1.00 | +100 " in text

@@ -1,0 +1,1 @@
+"""The tuning half, whose tasks and failures may be read freely."""
