@@ -10,7 +10,7 @@ from service.kit import front, prompt_of
 from support.service import SECRET, github, signature, slack, standard
 
 from treadle import Agent, Runs
-from treadle.core.text import shorten
+from treadle.core.marks import unmarked
 from treadle.harness import signatures
 from treadle.harness.triggers import payloads
 
@@ -125,7 +125,11 @@ async def test_a_template_shows_only_the_fields_that_it_names_also_from_a_form()
 
 
 @pytest.mark.parametrize(
-    ("template", "title"), [("", "Handle this webhook in."), ("Triage {issue.title}.", "Triage “It broke”.")]
+    ("template", "title"),
+    [
+        ("", f"Handle this webhook in. “{json.dumps(json.loads(BODY), separators=(',', ':'))}”"),
+        ("Triage {issue.title}.", "Triage “It broke”."),
+    ],
 )
 async def test_a_title_has_none_of_the_marks_that_are_for_the_model(template, title):
     http = hooked(prompt=template)
@@ -134,16 +138,9 @@ async def test_a_title_has_none_of_the_marks_that_are_for_the_model(template, ti
     assert listed["title"] == (await http.get(f"/api/runs/{run}")).json()["title"] == title
 
 
-@pytest.mark.parametrize("field", ["", " {text}"])
-def test_no_mark_is_left_wherever_a_title_is_cut(field):
-    for length in range(1, 130):
-        prompt = payloads.prompt("x" * length + field, "event e", {"text": "y"}, {})
-        assert not re.search("<|>|data-", payloads.unmarked(shorten(prompt, 120)))
-
-
 def test_a_person_is_shown_the_payload_that_followed_a_prompt():
     prompt = payloads.prompt("Go.", "event e", {"text": "Text inside data-"}, {})
-    assert payloads.unmarked(prompt) == 'Go.\n“{"text":"Text inside data-"}”'
+    assert unmarked(prompt) == 'Go.\n“{"text":"Text inside data-"}”'
 
 
 @given(st.text(), st.sampled_from(["", "See {text}."]))

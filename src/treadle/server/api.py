@@ -1,15 +1,14 @@
 """The routes under /api. Each reads a request, calls the service, and writes what it gives."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 
 from treadle.core.outcomes import Decision
 from treadle.core.ports import store
-from treadle.core.summary import Summary, report, report_request
-from treadle.harness.triggers.payloads import unmarked
+from treadle.core.summary import report, report_request
 from treadle.runtime.host import Update
 from treadle.server import shapes
 from treadle.server.shapes import described
@@ -50,16 +49,12 @@ async def list_runs(
 ) -> Response:
     """Root runs, newest first."""
     query = store.Query(agent or None, outcome, search, since, until, limit, offset)
-    return reply([_report(summary) for summary in await operations.runs(query)])
+    return reply([report(summary) for summary in await operations.runs(query)])
 
 
 @router.get("/runs/{run}", **described(shapes.Run, 404))
 async def get_run(run: str, operations: Acting) -> Response:
-    return reply(_report(await operations.run(run)))
-
-
-def _report(summary: Summary) -> dict[str, Any]:
-    return report(summary) | {"title": unmarked(summary.title)}
+    return reply(report(await operations.run(run)))
 
 
 @router.get("/runs/{run}/events", response_class=Response, **_STREAM)
@@ -91,7 +86,7 @@ async def send_message(run: str, request: Request, operations: Acting, key: Key 
 
 @router.post("/runs/{run}/cancel", **described(shapes.Run, 404))
 async def cancel_run(run: str, operations: Acting) -> Response:
-    return reply(_report(await operations.cancel(run)))
+    return reply(report(await operations.cancel(run)))
 
 
 @router.post("/events", **described(shapes.Started, 429, takes=shapes.NewEvent, status=202))

@@ -4,6 +4,7 @@ from treadle.core import budget, size, view
 from treadle.core import events as e
 from treadle.core.apply import history
 from treadle.core.apply.calls import open_batch
+from treadle.core.marks import unmarked
 from treadle.core.messages import (
     Assistant,
     Part,
@@ -29,7 +30,7 @@ def said(state: State, event: e.Said) -> None:
         if state.task.warned or state.task.closing:
             state.told = None
         state.task = Task(state.turns, state.usage, state.elapsed)
-    state.title = state.title or shorten(text_of(event.content), 120)
+    state.title = state.title or shorten(unmarked(text_of(event.content)), 120)
     state.pending.append(User(event.content))
     if not state.batch:
         history.hear(state)

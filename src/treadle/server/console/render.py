@@ -16,9 +16,9 @@ from markupsafe import Markup, escape
 from treadle.core import words
 from treadle.core.calls import arguments_of
 from treadle.core.errors import ToolError
+from treadle.core.marks import unmarked
 from treadle.core.messages import Call
 from treadle.core.text import shorten
-from treadle.harness.triggers.payloads import unmarked
 from treadle.server.console.standing import standing
 
 # Letters, marks and symbols that draw nothing. Controls, formats and spaces are known by their category.
