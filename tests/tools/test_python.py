@@ -163,6 +163,24 @@ def test_every_fault_in_the_arguments_is_named_at_once():
         assert part in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("kind", "value", "fault"),
+    [
+        (list[Book] | None, [{"title": "a", "color": "blue"}], "at `a[0]`. Did you mean 'colour'? This"),
+        (dict[str, tuple[int, Point]], {"k": [1, {"x": 1, "zz": 1}]}, "no field 'zz' - at `a.k[1]`. This"),
+        (Tree, {"children": [{"children": [], "zz": 1}]}, "no field 'zz' - at `a.children[0]`"),
+        (Book | Colour | list[int], {"title": "a", "zz": 1}, "no field 'zz'"),
+    ],
+)
+def test_a_misspelt_field_inside_an_argument_is_refused_and_not_left_to_its_default(kind, value, fault):
+    def take(a): ...
+
+    take.__annotations__["a"] = kind
+    with pytest.raises(ToolError) as raised:
+        as_tool(take).validate({"a": value})
+    assert fault in str(raised.value)
+
+
 async def test_a_context_is_filled_in_and_the_model_cannot_see_or_set_it():
     def who(context: Context, greeting: str):
         return f"{greeting} {context}"
@@ -294,7 +312,10 @@ def test_every_result_can_be_stored(value):
     assert all("\0" not in part.text for part in output.content if isinstance(part, Text))
 
 
-@pytest.mark.parametrize("error", [SystemExit(3), StopIteration(), asyncio.CancelledError(), KeyError("k")])
+@pytest.mark.parametrize(
+    "error",
+    [SystemExit(), StopIteration(), GeneratorExit(), BaseException(), asyncio.CancelledError(), KeyError()],
+)
 async def test_whatever_a_tool_raises_arrives_as_an_ordinary_exception(error):
     def blocking():
         raise error
@@ -305,6 +326,15 @@ async def test_whatever_a_tool_raises_arrives_as_an_ordinary_exception(error):
     for function in (blocking, awaiting):
         with pytest.raises(KeyError if isinstance(error, KeyError) else RuntimeError):
             await call(as_tool(function))
+
+
+async def test_a_call_that_is_dropped_halfway_closes_quietly():
+    async def pause():
+        await asyncio.sleep(0)
+
+    running = as_tool(pause).call({}, None)
+    running.send(None)
+    running.close()
 
 
 async def test_many_blocking_calls_overlap_and_see_context_variables():

@@ -1,16 +1,16 @@
 """A type or a JSON Schema, as a schema to show and a check to run."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
-from itertools import islice
+from itertools import chain, islice, repeat
 from pathlib import PurePath
 from typing import Any, Generic, TypeVar, get_args, get_type_hints, is_typeddict, overload
 
 import msgspec
 
 from treadle.core.errors import ConfigError, ToolError
-from treadle.core.text import shorten
+from treadle.core.text import shorten, suggest
 from treadle.tools.schemas import Schema, compact
 
 T = TypeVar("T")
@@ -23,28 +23,37 @@ class Shape(msgspec.Struct, Generic[T], frozen=True):
     convert: Callable[[Any], T]  # from decoded JSON; raises `ToolError`
 
 
+class DanglingReference(ToolError):
+    """The fault is the schema's, and no value could mend it."""
+
+
 @overload
-def shape_of(source: type[T]) -> Shape[T]: ...
+def shape_of(source: type[T], *, closed: bool = False) -> Shape[T]: ...
 @overload
-def shape_of(source: object) -> Shape[Any]: ...
-def shape_of(source: object) -> Shape[Any]:
-    """Raises `ConfigError` for a type that JSON cannot carry, or a schema that is not valid."""
+def shape_of(source: object, *, closed: bool = False) -> Shape[Any]: ...
+def shape_of(source: object, *, closed: bool = False) -> Shape[Any]:
+    """Raises `ConfigError` for a type that JSON cannot carry, or a schema that is not valid.
+
+    `closed` refuses a field that a plain type lacks, where a misspelling would fall back to the default.
+    """
     if isinstance(source, dict):
         return _from_schema(source)
     if not _uses_pydantic(source, set()):
         try:
-            return _from_msgspec(source)
+            return _from_msgspec(source, closed)
         except (TypeError, NameError):
             pass  # pydantic knows more types, such as a union of two dataclasses
     return _from_pydantic(source)
 
 
-def _from_msgspec(kind: Any) -> Shape[Any]:
+def _from_msgspec(kind: Any, closed: bool) -> Shape[Any]:
     def strictly(value: Any) -> Any:
         return msgspec.convert(value, kind, str_keys=True, dec_hook=_path)
 
     def convert(value: Any) -> Any:
         try:
+            if closed and (stray := next(_strays(value, schema, schema, ()), None)):
+                raise ToolError(stray)
             try:
                 return strictly(value)
             except msgspec.ValidationError:
@@ -59,6 +68,30 @@ def _from_msgspec(kind: Any) -> Shape[Any]:
 
     schema = compact(msgspec.json.schema(kind, schema_hook=_path_schema))
     return Shape(schema, convert)
+
+
+def _strays(value: Any, node: Any, root: Schema, path: tuple[str | int, ...]) -> Iterator[str]:
+    """A fault for each key of `value` that is no field of its type."""
+    if not isinstance(value, dict | list) or not isinstance(node, dict):
+        return
+    if "$ref" in node:
+        node = root["$defs"][node["$ref"].rpartition("/")[2]]
+    if "anyOf" in node:
+        kind = "object" if isinstance(value, dict) else "array"
+        fitting = [each for each in node["anyOf"] if each.get("type", kind) == kind and "enum" not in each]
+        faults = [next(_strays(value, each, root, path), "") for each in fitting]
+        yield from faults[:1] if all(faults) else ()
+    elif isinstance(value, list):
+        for index, (item, part) in enumerate(
+            zip(value, chain(node.get("prefixItems", ()), repeat(node.get("items"))), strict=False)
+        ):
+            yield from _strays(item, part, root, (*path, index))
+    else:
+        fields = node.get("properties", {})
+        for key, item in value.items():
+            if fields and key not in fields:
+                yield _fault(f"There is no field '{shorten(key, 60)}'", path) + f".{suggest(key, fields)}"
+            yield from _strays(item, fields.get(key, node.get("additionalProperties")), root, (*path, key))
 
 
 def _path_schema(kind: type) -> Schema:
@@ -149,7 +182,7 @@ def _from_schema(schema: Schema) -> Shape[Any]:
         try:
             errors = list(islice(validator.iter_errors(value), _MAX_FAULTS))
         except Unresolvable as error:
-            raise ToolError(f"The schema refers to '{error.ref}', which is not part of it") from None
+            raise DanglingReference(f"The schema refers to '{error.ref}', which is not part of it") from None
         except RecursionError:
             raise ToolError("The value or its schema is nested too deeply") from None
         if errors:

@@ -135,13 +135,17 @@ async def _call(
             value = await value
         if isinstance(value, AsyncIterator):
             value = [item async for item in value]
-    except SystemExit as error:
-        raise contained(error) from error
+    except (Exception, KeyboardInterrupt):
+        raise
     except asyncio.CancelledError as error:
         task = asyncio.current_task()
         if task and task.cancelling():
             raise
         raise contained(error) from error  # something that the tool awaited was cancelled, not the call
+    except BaseException as error:
+        if isinstance(error, GeneratorExit) and not (error.__traceback__ and error.__traceback__.tb_next):
+            raise  # from no tool's frame: this coroutine is being closed
+        raise contained(error) from error
     return output_of(value)
 
 

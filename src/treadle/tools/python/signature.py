@@ -42,7 +42,8 @@ class Signature(msgspec.Struct, frozen=True):
             try:
                 values[name] = shape.convert(value)
             except ToolError as error:
-                faults.append(f"'{name}': {str(error).replace('`$', f'`{name}').rstrip('.')}.")
+                fault = str(error).replace("`$", f"`{name}").rstrip(".")
+                faults.append(f"'{name}': {fault}{'' if fault.endswith('?') else '.'}")
         if faults:
             takes = ", ".join(self.shapes) or "no arguments"
             advice = "Do not answer yet. Call it again with corrected arguments."
@@ -142,7 +143,7 @@ def _default(parameter: inspect.Parameter, hint: Any) -> tuple[Any, Callable[[],
 
 def _shape(name: str, hint: Any) -> Shape[Any]:
     try:
-        return shape_of(hint)
+        return shape_of(hint, closed=True)
     except ConfigError as error:
         raise ConfigError(f"parameter '{name}': {error}") from None
 
