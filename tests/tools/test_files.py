@@ -48,6 +48,7 @@ async def test_reading_is_trusted_and_writing_is_not(files, root):
     ("name", "options", "message"),
     [
         ("files", {"readonly": True}, "Did you mean 'read_only'"),
+        ("files", {"hide": "{a,b}" * 7}, "cannot hide"),
         ("shell", {"sandbox": "maybe"}, "sandbox"),
         ("shell", ["sandbox"], "must be a mapping"),
         ("fetch", {"allow": ["http://wiki:80"]}, "no scheme or port"),
@@ -196,6 +197,25 @@ async def test_an_edit_keeps_line_ends_encoding_and_mode(files, root, before, af
     assert (file.read_bytes(), file.stat().st_mode & 0o777, os.listdir(root)) == (after, 0o750, ["run.sh"])
 
 
+async def test_an_edit_never_mixes_two_encodings(files, root):
+    (root / "latin").write_bytes(b"caf\xe9 x")
+    with pytest.raises(ToolError, match="not UTF-8"):
+        await files("edit_file", path="latin", old="x", new="é")
+    assert (root / "latin").read_bytes() == b"caf\xe9 x"
+    (root / "stray").write_bytes("éé x".encode() + b"\xff")
+    await files("edit_file", path="stray", old="x", new="é")
+    assert (root / "stray").read_bytes() == "éé é".encode() + b"\xff"
+
+
+async def test_brackets_in_a_glob_also_match_themselves(root):
+    put(root, dict.fromkeys(["app/[id]/page.tsx", "app/[id]/key", "app/[...all].js", "app/d/page.tsx"], ""))
+    async with opened(Files(hide="app/[id]/key"), root) as files:
+        assert await files("glob_files", pattern="app/[id]/*") == "app/[id]/page.tsx\napp/d/page.tsx"
+        assert await files("glob_files", pattern="[...all].*") == "app/[...all].js"
+        with pytest.raises(ToolError, match="hidden from tools"):
+            await files("read_file", path="app/[id]/key")
+
+
 async def test_an_edit_must_be_exact_and_unambiguous(files, root):
     put(root, {"a": "\tif x:\nxx\n"})
     for old, message in (
@@ -221,6 +241,8 @@ async def test_a_write_makes_folders_and_a_failed_one_loses_nothing(files, root,
     with pytest.raises(ToolError, match="No space left"):
         await files("write_file", path="a/b/c", content="three")
     assert ((root / "a/b/c").read_bytes(), os.listdir(root / "a/b")) == (b"two\r\n", ["c"])
+    with pytest.raises(ToolError, match="names a folder"):
+        await files("write_file", path="new/", content="")
     with pytest.raises(ToolError, match="belongs to git"):
         await files("write_file", path=".git/hooks/pre-commit", content="")
 

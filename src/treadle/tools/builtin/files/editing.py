@@ -77,6 +77,8 @@ def edited(path: Path, name: str, old: str, new: str, everywhere: bool) -> Chang
     if not everywhere and plain.find(old, len(pieces[0]) + 1) >= 0:
         times = max(len(pieces) - 1, 2)
         raise ToolError(f"'old' occurs {times} times in {name}. Add surrounding lines, or set replace_all.")
+    if not new.isascii() and _in_a_legacy_encoding(text):
+        raise ToolError(f"{name} is not UTF-8, and its encoding is unknown. Use only ASCII in 'new'.")
     if len(text) + (len(pieces) - 1) * (len(new) - len(old)) > 2 * _MAX_BYTES:
         raise ToolError(f"This edit would make {name} larger than {2 * _MAX_BYTES:,} bytes.")
     pairs = [match.start() - n for n, match in enumerate(re.finditer("\r\n", text))]  # as places in `plain`
@@ -104,6 +106,14 @@ def _load(path: Path, name: str) -> Change:
 def _errors(encoding: str) -> str:
     """Bytes that are not valid, as in a Latin-1 file, pass through unchanged."""
     return "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+
+
+def _in_a_legacy_encoding(text: str) -> bool:
+    """Whether most of what is not ASCII failed to decode. UTF-8 added to such a file would be garbage."""
+    if text.isascii():
+        return False
+    undecoded = len(text) - len(text.encode("utf-8", "ignore").decode())
+    return 2 * undecoded > len(text) - len(text.encode("ascii", "ignore"))
 
 
 def _plain(text: str) -> str:

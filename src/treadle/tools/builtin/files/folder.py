@@ -179,6 +179,11 @@ def _matches(steps: Sequence[str], names: Sequence[str]) -> bool:
     for step in steps:
         if step == "**":
             used = set(range(min(used), len(names) + 1))
-        elif not (used := {n + 1 for n in used if n < len(names) and fnmatchcase(names[n], step)}):
+        elif not (used := {n + 1 for n in used if n < len(names) and _fits(names[n], step)}):
             return False
     return len(names) in used
+
+
+def _fits(name: str, step: str) -> bool:
+    """Brackets may also mean themselves, as in the route `app/[id]/page.tsx`."""
+    return fnmatchcase(name, step) or ("[" in step and fnmatchcase(name, step.replace("[", "[[]")))

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from treadle.core.errors import ToolError
+from treadle.core.errors import ConfigError, ToolError
 from treadle.core.messages import Media
 from treadle.core.options import listed
 from treadle.core.ports.tool import Arguments, Site, Subjects, Toolbox
+from treadle.core.text import shorten
 from treadle.tools.box import Box, built_in
 from treadle.tools.builtin.files import grep
 from treadle.tools.builtin.files.editing import Change, edited, overwritten
@@ -33,6 +34,13 @@ class Files:
 
     read_only: bool = False
     hide: Sequence[str] | str = ()
+
+    def __post_init__(self) -> None:
+        for glob in listed(self.hide):
+            try:
+                Glob(f"**/{glob}/**")
+            except ToolError as error:
+                raise ConfigError(f"'files' cannot hide '{shorten(glob, 60)}'. {error} Split it.") from None
 
     @asynccontextmanager
     async def open(self, site: Site) -> AsyncIterator[Toolbox]:
@@ -124,6 +132,8 @@ class _Tools:
     def _writable(self, path: str) -> tuple[Path, str]:
         real = self.folder.resolve(path)
         name = self.folder.relative(real)
+        if path.endswith(("/", os.sep)):
+            raise ToolError(f"{path} names a folder, not a file. Writing a file makes its folders.")
         if ".git" in name.casefold().split("/"):  # its hooks and settings name commands that git runs
             raise ToolError(f"{path} belongs to git, and file tools do not change it.")
         return real, name
