@@ -41,12 +41,24 @@ async def test_only_the_name_and_description_are_shown_until_a_skill_is_loaded(t
 
 
 @pytest.mark.parametrize(
-    "description", ["Use when: asked", "[beta] Greets", "`greet` people", "no", '"Hi" and more', "Fixes #12"]
+    "description",
+    [
+        *(
+            "Use when: asked",
+            "[beta] Greets",
+            "[Greets]",
+            "`greet` people",
+            "no",
+            '"Hi" and more',
+            "Fixes #12",
+        ),
+        *("\n  Use when: asked", "\n  Use when: asked\n  nicely"),
+    ],
 )
 async def test_a_description_that_is_not_quite_yaml_is_read_as_written(tmp_path, description):
     write(tmp_path / "greet", SKILL.replace("Says héllo.", description), "skill.md")
     async with opened(Skills(tmp_path / "greet"), tmp_path) as box:
-        assert box.instructions.endswith(f"- greet: {description}")
+        assert box.instructions.endswith(f"- greet: {' '.join(description.split())}")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,9 @@ _MAX_FRONT = 20_000  # characters
 _MAX_DESCRIPTION = 1024
 _MAX_DEPTH = 4
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
-_BARE_VALUE = re.compile(r"""^([\w-]+):[ \t]++([^\s|>].*(?:\n[ \t]+\S.*)*)""", re.MULTILINE)
+_BARE_VALUE = re.compile(
+    r"""^([\w-]+):(?:[ \t]++|(?<=description:)[ \t]*+\n[ \t]++)([^\s|>].*(?:\n[ \t]+\S.*)*)""", re.MULTILINE
+)
 _QUOTED = re.compile(r"""(["']).*\1""", re.DOTALL)
 _NUMBER_SIGN = re.compile(r"""^description:[ \t]+[^\s"'|>].* #\S""", re.MULTILINE | re.IGNORECASE)
 
@@ -121,10 +123,10 @@ def _front_matter(text: str, file: Path, lines_before: int) -> dict[str, Any]:
             front = YAML(typ="base", pure=True).load(attempt)  # every scalar stays text
         except (YAMLError, RecursionError, TypeError) as error:
             faults.append(error)
-        else:
-            return (
-                {str(key).lower(): value for key, value in front.items()} if isinstance(front, dict) else {}
-            )
+            continue
+        found = {str(key).lower(): value for key, value in front.items()} if isinstance(front, dict) else {}
+        if attempt == quoted or faults or isinstance(found.get("description", ""), str):
+            return found
     line = lines_before + 1 + getattr(getattr(faults[0], "problem_mark", None), "line", 0)
     problem = getattr(faults[0], "problem", None) or shorten(str(faults[0]), 200)
     raise ConfigError(f"{file}:{line}: the front matter is not valid YAML: {problem}.")
