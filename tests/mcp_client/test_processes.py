@@ -5,9 +5,10 @@ import json
 import os
 import signal
 import sys
+from contextlib import contextmanager
 
 import pytest
-from mcp_client.kit import alive, cancel, events, opened, plain, text, until, use
+from mcp_client.kit import Caller, alive, cancel, events, opened, plain, text, until, use
 
 from treadle.core.errors import ToolSourceError
 from treadle.core.messages import text_of
@@ -107,9 +108,35 @@ async def test_a_slow_server_keeps_its_state_until_two_calls_in_a_row_are_cancel
 
 
 async def test_noise_on_standard_output_is_skipped_and_logged(tmp_path, caplog):
-    async with opened({"s": plain("noisy")}, tmp_path) as box:
-        assert await text(box, "s__echo", x=1) == '{"x": 1}'
-    assert "'s' wrote this on standard output" in caplog.text and "INFO about to reply" in caplog.text
+    warnings, ctx = [], Caller()
+    async with opened({"s": plain("noisy")}, tmp_path, warnings.append) as box:
+        assert await text(box, "s__echo", ctx, x=1) == '{"x": 1}'
+    (warning,) = warnings
+    assert "'s' wrote this on standard output" in warning and "INFO about to reply" in warning
+    assert "[1, 2]" in caplog.text and not ctx.steps
+
+
+async def test_noise_that_swallows_a_reply_is_shown_when_the_call_ends(tmp_path, caplog):
+    async with opened({"s": plain()}, tmp_path) as box:
+        call = asyncio.create_task(use(box, "s__mute", ctx := Caller()))
+        await until(lambda: "was skipped" in caplog.text)
+        await cancel(call)
+    ((message, _, _),) = ctx.steps
+    assert "'s' wrote this on standard output" in message and "progress: 100%" in message
+
+
+async def test_a_restart_is_off_the_clock_of_the_call_that_waits_for_it(tmp_path):
+    @contextmanager
+    def paused():
+        go.touch()
+        yield
+
+    (go := tmp_path / "go").touch()
+    async with opened({"s": plain("meet", "up", "go")}, tmp_path) as box:
+        await use(box, "s__die")
+        go.unlink()  # so it starts again only once the clock has stopped
+        (ctx := Caller()).paused = paused
+        assert await text(box, "s__echo", ctx) == "{}"
 
 
 async def test_megabytes_pass_both_ways(tmp_path):

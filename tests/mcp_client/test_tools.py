@@ -59,6 +59,7 @@ async def test_one_odd_schema_does_not_cost_the_other_tools(tmp_path):
     server = offering(
         {"name": "either", "inputSchema": either},
         {"name": "invalid", "inputSchema": {"type": "object", "properties": {"a": {"type": "text"}}}},
+        {"name": "dangling", "inputSchema": {"properties": {"a": {"$ref": "#/components/schemas/A"}}}},
         {"name": "hopeless", "inputSchema": {"type": "array"}},
         {"name": "odd_output", "inputSchema": {}, "outputSchema": {"type": "array"}},
         {"description": "no name"},
@@ -69,6 +70,7 @@ async def test_one_odd_schema_does_not_cost_the_other_tools(tmp_path):
         assert [await text(box, t.spec.name, a=1) for t in box.tools] == [
             "either",
             "invalid",
+            "dangling",
             "odd_output",
             "fine",
         ]

@@ -67,8 +67,11 @@ async def test_a_background_job_neither_holds_the_call_nor_outlives_it(tmp_path)
 
 
 async def test_a_timeout_kills_the_whole_group_and_keeps_the_output(tmp_path):
-    code, output = await run_command(f"trap '' TERM; {BACKGROUND}; echo so far; wait", tmp_path, 2)
-    assert (code, output) == (124, "so far\n[Killed after 2 s.]")
+    for seconds in (0.3, 3, 30):  # until the machine lets it get as far as waiting
+        code, output = await run_command(f"trap '' TERM; {BACKGROUND}; echo so far; wait", tmp_path, seconds)
+        if "so far" in output:
+            break
+    assert (code, output) == (124, f"so far\n[Killed after {seconds} s.]")
     pid = await background_pid(tmp_path)
     await until(lambda: not alive(pid))
 

@@ -84,7 +84,7 @@ def call(id, name, arguments):
         case "wait":
             threading.Event().wait()
         case "mute":
-            return write(b'progress: 100%{"jsonrpc": "2.0", "id": %d, "result": {"content": []}}' % id)
+            return write(b'progress: 100%%{"jsonrpc": "2.0", "id": %d, "result": {"content": []}}' % id)
         case "ask":
             result = ask(arguments["method"], arguments.get("params", {}))
             note("answered")
@@ -125,8 +125,6 @@ def handle(message):
             send(id=id, error={"code": -32601, "message": "Method not found"})
 
 
-if "slow" in FLAGS and Path("events").exists():
-    time.sleep(1)
 if "meet" in FLAGS:  # starts only once its twin has
     Path(FLAGS[1]).touch()
     wait_for(FLAGS[2])

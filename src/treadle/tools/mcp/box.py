@@ -40,6 +40,7 @@ class Box:
         if failures:
             raise ToolSourceError("\n".join(map(str, failures))) from failures[0]
         for link in self._links:
+            link.untold.clear()
             for warning in list(link.warnings):
                 warn(warning)
 

@@ -17,7 +17,7 @@ from treadle.tools.mcp.link import Link, Lost
 from treadle.tools.mcp.listing import resources_of
 from treadle.tools.mcp.names import full_name
 from treadle.tools.results import clean
-from treadle.tools.shape import shape_of
+from treadle.tools.shape import DanglingReference, shape_of
 
 Send = Callable[[Client, str, Arguments, Context], Awaitable[Output]]
 
@@ -71,8 +71,17 @@ def tool_of(link: Link, name: str, tool: types.Tool, send: Send) -> Tool:
         try:
             return shape_of(tool.input_schema).convert
         except ConfigError as error:
-            link.warn(f"must check the arguments of '{tool.name}' itself. {error}")
+            unchecked(error)
             return lambda arguments: arguments
+
+    def validate(arguments: Arguments) -> None:
+        try:
+            checker()(arguments)
+        except DanglingReference as error:
+            unchecked(error)
+
+    def unchecked(why: Exception) -> None:
+        link.warn(f"must check the arguments of '{tool.name}' itself. {why}")
 
     async def call(arguments: Arguments, ctx: Context) -> Output:
         try:
@@ -81,9 +90,12 @@ def tool_of(link: Link, name: str, tool: types.Tool, send: Send) -> Tool:
             )
         except ToolSourceError as error:
             return Output.of(clean(str(error)), "unknown" if isinstance(error, Lost) else "error")
+        finally:
+            while link.untold:
+                ctx.progress(link.untold.pop(0))
         return link.scrub(output)
 
-    return Tool(spec, call, validate=lambda arguments: checker()(arguments))
+    return Tool(spec, call, validate=validate)
 
 
 async def _call_tool(client: Client, name: str, arguments: Arguments, ctx: Context) -> Output:

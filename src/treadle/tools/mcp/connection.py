@@ -46,6 +46,7 @@ class Owner(Protocol):
 
     def listed(self, listing: Listing) -> None: ...
     def warn(self, problem: str) -> None: ...
+    def noise(self, line: str) -> None: ...
 
 
 class Connection:
@@ -56,7 +57,7 @@ class Connection:
         self.failure = "it was closed"  # why it did not start
         self.settled = asyncio.Event()  # started, or failed to
         self.fresh = asyncio.Event()  # the listing is up to date
-        self.child = Child(owner.server, owner.scrub)
+        self.child = Child(owner.server, owner.scrub, owner.noise)
         self._owner = owner
         self._status = 0
         self._calls = 0
@@ -133,7 +134,7 @@ class Connection:
         middleware: list[Any] = [partial(quirks.mend_tools, self._owner.warn)]
         if way[0] == "stdio":
             middleware.append(quirks.cut_discovery_short)
-        self.child = Child(self._owner.server, self._owner.scrub)
+        self.child = Child(self._owner.server, self._owner.scrub, self._owner.noise)
         async with (
             Client(
                 self._streams(way[0]),

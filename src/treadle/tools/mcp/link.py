@@ -36,13 +36,14 @@ class Link:
         self.server = server
         self.listing = Listing()
         self.warnings: dict[str, None] = {}
+        self.untold: list[str] = []  # warnings since a run last opened it, for the next call to pass on
         self.way: Way = (server.transport, "legacy" if server.transport == "sse" else "auto")
         self._callers = Callers()
         self.asks = Asks(server.name, workspace, self._callers)
         self.scrub = Scrubber(secrets)  # and the tokens of a sign-in, once they are used
         self._connection: Connection | None = None
         self._open: set[Connection] = set()
-        self._closed = False
+        self._closed = self._noisy = False
         self._probe: asyncio.Task[None] | None = None
         self._stalled = False  # the last call to end was cancelled
         self._strays: set[str] = set()  # runs whose cancelled calls might still ask something
@@ -59,7 +60,17 @@ class Link:
         message = self.scrub(f"MCP server '{self.server.name}' {problem}")
         if message not in self.warnings:
             self.warnings[message] = None
+            self.untold.append(message)
             log.warning("%s", message)
+
+    def noise(self, line: str) -> None:
+        """Every line is logged, and the first is a warning."""
+        problem = f"wrote this on standard output, and it was skipped: {line!r}"
+        if self._noisy:
+            log.warning("MCP server %r %s", self.server.name, problem)
+        else:
+            self._noisy = True
+            self.warn(problem)
 
     async def connect(self) -> tuple[Connection, Client]:
         if self._probe and not self._probe.done():

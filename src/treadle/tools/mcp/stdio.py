@@ -37,8 +37,8 @@ _TAIL_LINES = 20
 class Child:
     """One run of a server's command, and what it said on the side."""
 
-    def __init__(self, server: Server, scrub: Callable[[str], str]) -> None:
-        self._server, self._scrub = server, scrub
+    def __init__(self, server: Server, scrub: Callable[[str], str], skipped: Callable[[str], None]) -> None:
+        self._server, self._scrub, self._skipped = server, scrub, skipped
         self._tail = bytearray()
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -115,9 +115,7 @@ class Child:
 
     def _noise(self, line: bytes) -> None:
         text = shorten(self._scrub(line[:_TAIL_BYTES].decode("utf-8", "replace")), 500)
-        log.warning(
-            "MCP server %r wrote this on standard output, and it was skipped: %r", self._server.name, text
-        )
+        self._skipped(text)
         self._errors(text.encode() + b"\n")
 
     def _errors(self, data: bytes) -> None:
