@@ -241,6 +241,7 @@ def ended(response):
     return event({"type": f"response.{response['status']}", "response": response})
 
 
+BEGUN = {"type": "response.output_item.added", "item": {"type": "function_call", "name": "f"}}
 REFUSAL = {"type": "message", "content": [{"type": "refusal", "refusal": "No."}]}
 
 
@@ -276,6 +277,7 @@ async def test_rarer_endings_are_told_apart(wire, name, chunks, stop):
         ("chat", b'{"error": {"code": 402, "message": "Out of credit"}}', "quota"),
         ("chat", b"", "unavailable"),
         ("responses", ended(completed(status="failed", error={"code": "server_error"})), "unavailable"),
+        ("responses", event(BEGUN) + ended(completed()), "unavailable"),
         ("responses", event({"type": "error", "code": "context_length_exceeded"}), "overflow"),
         ("responses", b'{"status": "error", "error": {"code": "invalid_api_key"}}', "auth"),
         ("gemini", event({"error": {"code": 503, "message": "Busy"}}), "unavailable"),

@@ -93,6 +93,7 @@ class ResponsesReader:
         self._provider = target.provider
         self._text, self._thought = Draft(emit), Draft(emit, thought=True)
         self._items: list[Json] = []
+        self._calls_begun = 0
         self._response = _Response()
 
     def feed(self, data: bytes) -> None:
@@ -105,6 +106,8 @@ class ResponsesReader:
                 self._text.add(event.delta)
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
                 self._thought.add(event.delta if isinstance(event.delta, str) else "")
+            case "response.output_item.added" if event.item:
+                self._calls_begun += event.item.get("type") == "function_call"
             case "response.output_item.done" if event.item:  # when it is added, an item may be partial
                 self._items.append(event.item)
             case kind if kind in _FINAL and event.response:
@@ -129,6 +132,8 @@ class ResponsesReader:
             raw = raw and "refusal"
         elif raw == "completed" and any(item.status == "incomplete" for item in items):
             raw = "max_output_tokens"
+        elif raw == "completed" and sum(isinstance(part, Call) for part in parts) < self._calls_begun:
+            raise ModelError("the response began a tool call and never finished it.", "unavailable")
         usage = response.usage or _Usage()
         details = usage.input_tokens_details or _Details()
         counts = (usage.input_tokens, usage.output_tokens, details.cached_tokens, details.cache_write_tokens)
