@@ -391,3 +391,11 @@ async def test_a_blocked_tool_does_not_hold_the_loop_when_a_signal_outlasts_the_
         assert await in_thread(block)
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_datetime_names_its_format():
+    moment = {"type": "string", "format": "date-time"}
+    assert shape_of(datetime.datetime).schema == moment
+    assert moment in shape_of(datetime.datetime | None).schema["anyOf"]
+    assert shape_of(list[datetime.datetime]).schema["items"] == moment
+    assert "format" not in str(shape_of(tuple[str, datetime.datetime]).schema["prefixItems"][0])

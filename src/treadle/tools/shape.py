@@ -3,15 +3,27 @@
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
+from datetime import datetime
 from itertools import chain, islice, repeat
 from pathlib import PurePath
-from typing import Any, Generic, TypeVar, get_args, get_type_hints, is_typeddict, overload
+from types import NoneType
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+    is_typeddict,
+    overload,
+)
 
 import msgspec
 
 from treadle.core.errors import ConfigError, ToolError
 from treadle.core.text import shorten, suggest
-from treadle.tools.schemas import Schema, compact
+from treadle.tools.schemas import Schema, compact, map_children
 
 T = TypeVar("T")
 
@@ -67,7 +79,17 @@ def _from_msgspec(kind: Any, closed: bool) -> Shape[Any]:
             raise ToolError("The value is nested too deeply") from None
 
     schema = compact(msgspec.json.schema(kind, schema_hook=_path_schema))
-    return Shape(schema, convert)
+    return Shape(_dated(schema) if _leaves(kind) - {NoneType} == {datetime} else schema, convert)
+
+
+def _leaves(kind: Any) -> set[Any]:
+    parts = get_args(kind)[:1] if get_origin(kind) is Annotated else get_args(kind)
+    return {leaf for part in parts for leaf in _leaves(part)} or {kind}
+
+
+def _dated(node: Schema) -> Schema:
+    """msgspec names no format for a time whose zone is optional, which leaves the model to guess."""
+    return node | {"format": "date-time"} if node.get("type") == "string" else map_children(node, _dated)
 
 
 def _strays(value: Any, node: Any, root: Schema, path: tuple[str | int, ...]) -> Iterator[str]:
