@@ -11,7 +11,7 @@ QUIT = call("give_up", reason="No way.")
 def find(name: str) -> str:
     """Find an order."""
     if name != "kettle":
-        raise ConnectionError("It is down.") if name == "down" else LookupError(f"No {name}.")
+        raise {"down": ConnectionError, "busy": RuntimeError}.get(name, LookupError)(f"No {name}.")
     return "Found."
 
 
@@ -83,9 +83,10 @@ async def test_giving_up_stands_after_a_denial_and_on_the_last_turn(model):
 
 
 async def test_the_advice_after_an_exception_fits_it(model):
-    wire = model(call("find", name="x"), call("find", name="down"), call("find", name="down"), "No.")
+    wire = model(*(call("find", name=name) for name in ("x", "busy", "down", "down")), "No.")
     await Agent(tools=[find]).run("Go.")
-    wrong, passing, repeated = wire.seen[3].results
+    wrong, unclear, passing, repeated = wire.seen[4].results
     assert wrong.startswith("LookupError: No x.\nAn argument may be wrong.")
+    assert "If this may pass" in unclear
     assert "If a repeat is safe, retry now" in passing
     assert "Do not repeat it" in repeated

@@ -224,9 +224,13 @@ class CallContext:
             return "The same call failed before. Do not repeat it: if there is no other way, give up."
         if isinstance(error, ConnectionError | TimeoutError):
             return f"Such faults often pass. If a repeat is safe, retry now: call {tool} again."
+        if isinstance(error, LookupError | ValueError | TypeError | FileNotFoundError):
+            return (
+                f"An argument may be wrong. Call {tool} with a corrected one, "
+                "or first look it up with another tool."
+            )
         return (
-            f"An argument may be wrong. Call {tool} with a corrected one, "
-            "or first look it up with another tool."
+            f"If this may pass and a repeat is safe, call {tool} again. If an argument is wrong, correct it."
         )
 
     def _note(self, topic: str, text: str) -> None:
