@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from treadle.core import size
-from treadle.core.messages import Content, Media, Result, Text
+from treadle.core.excerpt import lines_about
+from treadle.core.messages import Content, Media, Result, Text, User
 from treadle.core.state import RECALL, State
 
 MOST_CHARACTERS = 20_000
 FEWEST_CHARACTERS = 400
 SHARE_OF_WINDOW = 0.2  # for all the results of a batch
 ASSUMED_WINDOW = 200_000
+MOST_EXCERPTED = 1_500  # bytes
 
 
 def allowance(state: State) -> int:
@@ -20,18 +22,22 @@ def allowance(state: State) -> int:
     return min(MOST_CHARACTERS, max(FEWEST_CHARACTERS, int(whole / (len(state.batch) or 1))))
 
 
-def clipped(result: Result, limit: int) -> Result:
-    """The result itself if it fits, and otherwise its start, its end and its size."""
+def clipped(result: Result, limit: int, task: Sequence[User]) -> Result:
+    """The result itself if it fits, and otherwise its start, its end, its size and lines about the task."""
     text = whole_text(result.content)
     if (len(text) <= limit and text.isascii()) or len(text) <= (limit := fitting(text, limit)):
         return result
     head, tail = limit * 2 // 3, limit // 4
+    words = whole_text(task[-1].content) if task else ""
+    lines = lines_about(words, text, head, len(text) - tail, min(limit // 3, MOST_EXCERPTED))
+    excerpt = "\n".join(["[Among them are these lines:]", *lines, "[…]\n"]) if lines else ""
+    head = max(0, head - len(excerpt.encode(errors="replace")))
     gap = (
         f"\n[… {len(text) - head - tail} of {len(text)} characters are not shown. To read on, call {RECALL} "
         f'with id="{result.call.id}" and offset={head}, or with a query to search it. …]\n'
     )
     media = [part for part in result.content if isinstance(part, Media)]
-    return replace(result, content=(Text(text[:head] + gap + text[-tail:]), *media))
+    return replace(result, content=(Text(text[:head] + gap + excerpt + text[-tail:]), *media))
 
 
 def fitting(text: str, limit: int) -> int:

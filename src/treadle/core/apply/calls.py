@@ -90,7 +90,7 @@ def call_finished(state: State, event: e.CallFinished) -> None:
     slot, task = state.batch[event.call], state.task
     whole = Result(slot.call, event.content, event.status)
     roomy = slot.spec is not None and slot.spec.pinned
-    slot.result = clip.clipped(whole, clip.allowance(state) * (2 if roomy else 1))
+    slot.result = clip.clipped(whole, clip.allowance(state) * (2 if roomy else 1), task.prompt)
     slot.phase, slot.request, slot.decided = "finished", None, None
     slot.fingerprint = hash((slot.call.tool, slot.call.arguments, event.content))
     task.called.add(slot.call.tool)
