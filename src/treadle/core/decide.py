@@ -2,7 +2,7 @@
 
 from typing import assert_never
 
-from treadle.core import answer, batch, budget, compaction, flow, spin
+from treadle.core import answer, batch, budget, compaction, flow, reminder, spin
 from treadle.core.events import ModelFailed, Noticed
 from treadle.core.messages import Reply, text_of
 from treadle.core.outcomes import Cancelled, Done, Failed, Incomplete, Refused
@@ -80,6 +80,7 @@ def _next_turn(state: State) -> Step:
         budget.stop(state)
         or spin.check(state)
         or compaction.check(state)
+        or reminder.check(state)
         or budget.notice(state)
         or AskModel()
     )

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from treadle.core.errors import ToolError
 from treadle.core.messages import Media
 from treadle.core.options import listed
@@ -64,7 +66,10 @@ class _Tools:
         self._skills, self._shell, self._site = skills, shell, site
 
     def offered(self) -> list[Tool]:
-        tools = [built_in(self.load_skill, subjects=self._loads, trusted=True, idempotent=True, pinned=True)]
+        load = built_in(self.load_skill, subjects=self._loads, trusted=True, idempotent=True, pinned=True)
+        properties = {"name": {"type": "string", "enum": list(self._skills)}}
+        spec = replace(load.spec, parameters={**load.spec.parameters, "properties": properties})
+        tools = [replace(load, spec=spec)]
         if any(self._bundled(name, 1) for name in self._skills):
             tools += [
                 built_in(self.read_skill_file, subjects=self._reads, trusted=True, idempotent=True),
