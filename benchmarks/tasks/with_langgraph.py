@@ -32,7 +32,7 @@ def attempt(task: Task, world: World, endpoint: Endpoint) -> Attempt:
         tools=[*map(tool, world.tools(task.kit)), give_up],
         middleware=[
             ToolErrorMiddleware(lambda error, request: f"{type(error).__name__}: {error}"),
-            ToolRetryMiddleware(retry_on=(ConnectionError, TimeoutError), on_failure="error"),
+            ToolRetryMiddleware(on_failure="error", initial_delay=0),
             ModelCallLimitMiddleware(run_limit=TURNS, exit_behavior="error"),
         ],
     )
