@@ -1,6 +1,7 @@
 """What the model is shown of the middle of a large result."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -36,6 +37,21 @@ async def test_of_one_long_line_only_the_surroundings_are_shown(model):
     result = await shown(model, "Was order 12345 shipped?", json.dumps(ROWS))
     assert "order 12345 was shipped" in result
     assert "order 12335" not in result
+
+
+@pytest.mark.parametrize("padding", range(112, 130, 3))
+def test_a_value_is_shown_whole_or_not_at_all(padding):
+    text = json.dumps([{"id": f"A{n}", "note": "x" * padding, "total": 129999} for n in range(100, 200)])
+    [line] = lines_about("A150", text, 0, len(text), 1000)
+    assert (line[0], line[-1]) == ("…", "…")
+    assert set(re.findall(r"\b\d+", line)) <= {"129999"}
+
+
+def test_a_line_that_the_start_would_have_shown_is_still_shown():
+    result = Result(Call("1", "tool"), (Text("\n".join(ROWS)),))
+    for number in range(10_480, 10_560):
+        task = [User((Text(f"Compare {number} with 12345."),))]
+        assert f"order {number}" in whole_text(clipped(result, 20_000, task).content)
 
 
 async def test_common_words_add_nothing(model):

@@ -13,7 +13,9 @@ MOST_CHARACTERS = 20_000
 FEWEST_CHARACTERS = 400
 SHARE_OF_WINDOW = 0.2  # for all the results of a batch
 ASSUMED_WINDOW = 200_000
-MOST_EXCERPTED = 1_500  # bytes
+MOST_EXCERPTED = 1_500  # bytes, which are taken from the start's share
+
+_EXCERPT = "[Among them are these lines:]\n{}\n[…]\n"
 
 
 def allowance(state: State) -> int:
@@ -28,10 +30,10 @@ def clipped(result: Result, limit: int, task: Sequence[User]) -> Result:
     if (len(text) <= limit and text.isascii()) or len(text) <= (limit := fitting(text, limit)):
         return result
     head, tail = limit * 2 // 3, limit // 4
-    words = whole_text(task[-1].content) if task else ""
-    lines = lines_about(words, text, head, len(text) - tail, min(limit // 3, MOST_EXCERPTED))
-    excerpt = "\n".join(["[Among them are these lines:]", *lines, "[…]\n"]) if lines else ""
-    head = max(0, head - len(excerpt.encode(errors="replace")))
+    words, room = whole_text(task[-1].content) if task else "", min(limit // 3, MOST_EXCERPTED)
+    lines = lines_about(words, text, head - room, len(text) - tail, room - len(_EXCERPT.encode()))
+    excerpt = _EXCERPT.format("\n".join(lines)) if lines else ""
+    head -= room if lines else 0
     gap = (
         f"\n[… {len(text) - head - tail} of {len(text)} characters are not shown. To read on, call {RECALL} "
         f'with id="{result.call.id}" and offset={head}, or with a query to search it. …]\n'

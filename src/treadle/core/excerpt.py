@@ -8,23 +8,25 @@ MOST_WORDS = 32  # of the task
 RARE = 5  # a word that occurs more often says little about a line
 AROUND = 150  # characters on each side of a word, in a long line
 
+Span = tuple[int, int]
 
-def lines_about(task: str, whole: str, start: int, end: int, room: int) -> list[str]:
-    """Of `whole[start:end]`, the lines with the rarest of the task's words, in order and in `room` bytes."""
-    text = whole[start : min(end, start + SEARCHED)]
-    folded = lower if len(lower := text.lower()) == len(text) else text  # places must stay the same
-    scores: dict[tuple[int, int], float] = defaultdict(float)
+
+def lines_about(task: str, text: str, start: int, end: int, room: int) -> list[str]:
+    """Of `text[start:end]`, the lines with the rarest of the task's words, in order and in `room` bytes."""
+    part = text[start : min(end, start + SEARCHED)]
+    folded = lower if len(lower := part.lower()) == len(part) else part  # places must stay the same
+    scores: dict[Span, float] = defaultdict(float)
     for word in list(dict.fromkeys(re.findall(r"\w{3,}", task[:2000].lower())))[:MOST_WORDS]:
-        places = _places(word, folded)
+        places = [start + place for place in _places(word, folded)]
         for place in places:
             span = next((span for span in scores if span[0] <= place < span[1]), None) or _line(text, place)
             scores[span] += 1 / len(places)
-    kept = []
+    kept: dict[Span, str] = {}
     for span in sorted(scores, key=lambda span: -scores[span]):
-        if (cost := len(text[slice(*span)].encode(errors="replace")) + 1) <= room:
-            kept.append(span)
-            room -= cost
-    return [text[slice(*span)] for span in sorted(kept)]
+        line = _quoted(text, span)
+        if (cost := len(line.encode(errors="replace")) + 1) <= room:
+            kept[span], room = line, room - cost
+    return [kept[span] for span in sorted(kept)]
 
 
 def _places(word: str, text: str) -> list[int]:
@@ -35,7 +37,18 @@ def _places(word: str, text: str) -> list[int]:
     return [place for place in places if not text[place - 1 : place].isalnum()]
 
 
-def _line(text: str, place: int) -> tuple[int, int]:
+def _line(text: str, place: int) -> Span:
     earliest, latest = max(0, place - AROUND), min(len(text), place + AROUND)
     end = text.find("\n", place, latest)
     return max(earliest, text.rfind("\n", earliest, place) + 1), latest if end < 0 else end
+
+
+def _quoted(text: str, span: Span) -> str:
+    """An end that was cut says so, and loses the word that it cut: a part of a number is a wrong number."""
+    start, end = span
+    line = text[start:end]
+    if text[start - 1 : start].strip("\n"):
+        line = re.sub(r"^[\w.+-]{0,40}", "…", line, count=1)
+    if text[end : end + 1].strip("\n"):
+        line = re.sub(r"[\w.+-]{0,40}\Z", "…", line, count=1)
+    return line
