@@ -107,6 +107,8 @@ class State(Struct):
     told: Limits | None = None  # the budget as the model knows it
     specs: dict[str, ToolSpec] = field(default_factory=dict)
     loaded: list[str] = field(default_factory=list)
+    skills: set[str] = field(default_factory=set)  # loaded, or denied
+    may_remind: bool = False  # of a skill: the latest message has had neither a reminder nor a reply
     shown: tuple[ToolSpec, ...] = ()
     messages: list[Message] = field(default_factory=list)
     sizes: list[float] = field(default_factory=list)  # of each message

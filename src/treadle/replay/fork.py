@@ -112,9 +112,13 @@ def _cut(
         return past, []
     for at in range(len(past) - 1, turns[turn - 2] if turn > 1 else 0, -1):
         if isinstance(said := past[at], e.Said):
-            past[at] = replace(said, content=content)
-            return past, []
+            after = [each for each in past[at + 1 :] if not _is_reminder(each)]
+            return [*past[:at], replace(said, content=content), *after], []
     return past, [e.Said(content)]
+
+
+def _is_reminder(event: e.Event) -> bool:
+    return isinstance(event, e.Noticed) and event.topic == "skill"
 
 
 def _moved(event: e.Event, run: str, *, own: bool) -> e.Event:

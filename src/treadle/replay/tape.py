@@ -4,7 +4,7 @@ The state only ever takes recorded events, so no clock or id can drift. A record
 
 - the driver's *own*, which it has to come up with again;
 - *mail*, in a wide sense: what reached it between steps, from a person, the clock or another run.
-  Making room is mail too, since where it falls depends on the length of every word in the view;
+  Making room and pointing out a skill are mail too, since they hang on words that may be redacted;
 - *background*, which happened while it was waiting: a note, a charge, the end of a running call.
 """
 
@@ -86,7 +86,8 @@ class Tape(Journal):
         self._awaited: dict[str, Ending | None] = {}  # calls that the driver started and has not ended
         self._setup: object = None
         self._held = True
-        self._offset, self.state.offset = self.state.offset, -math.inf
+        self._offset = self.state.offset
+        self._play(self.first)
 
     @property
     def held(self) -> bool:
@@ -187,12 +188,15 @@ class Tape(Journal):
         return self.events[position] if position < len(self.events) else None
 
     def _play(self, end: int) -> None:
-        """Between events the view is estimated to take no room, so that the driver never makes any."""
+        """Between events the view is estimated to take no room, so that the driver never makes any.
+
+        Nor does it point out a skill.
+        """
         state = self.state
         state.offset = self._offset
         while state.seq < end:
             apply(state, self.events[state.seq])
-        self._offset, state.offset = state.offset, -math.inf
+        self._offset, state.offset, state.may_remind = state.offset, -math.inf, False
 
 
 def _roles(events: Sequence[e.Event]) -> tuple[list[_Role], dict[int, Ending]]:
@@ -223,4 +227,4 @@ def _next(roles: Sequence[_Role], *wanted: _Role) -> list[int]:
 def _is_mail(event: e.Event) -> bool:
     if isinstance(event, e.Stopped):
         return getattr(event.outcome, "reason", None) in _FROM_OUTSIDE
-    return event.topic == "shared" if isinstance(event, e.Noticed) else isinstance(event, _MAIL)
+    return event.topic in ("shared", "skill") if isinstance(event, e.Noticed) else isinstance(event, _MAIL)

@@ -1,11 +1,13 @@
 """A batch of calls, from the reply that opens it to its last result."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 from treadle.core import clip, spin
 from treadle.core import events as e
 from treadle.core.apply import history
 from treadle.core.calls import arguments_of, same_call
+from treadle.core.errors import ToolError
 from treadle.core.messages import (
     Call,
     Result,
@@ -13,7 +15,7 @@ from treadle.core.messages import (
     text_of,
 )
 from treadle.core.outcomes import Waiting
-from treadle.core.state import RECALL, Post, Slot, State
+from treadle.core.state import LOAD_SKILL, RECALL, Post, Slot, State
 
 
 def open_batch(state: State, calls: Iterable[Call]) -> None:
@@ -94,6 +96,9 @@ def call_finished(state: State, event: e.CallFinished) -> None:
     slot.phase, slot.request, slot.decided = "finished", None, None
     slot.fingerprint = hash((slot.call.tool, slot.call.arguments, event.content))
     task.called.add(slot.call.tool)
+    if slot.call.tool == LOAD_SKILL and event.status in ("ok", "denied"):
+        with suppress(ToolError):  # redaction can spoil the arguments
+            state.skills.add(str(arguments_of(slot.call).get("name")))
     if event.status in ("denied", "unknown"):
         task.stopped_short = True
     if event.status == "unknown":

@@ -63,6 +63,7 @@ def hear(state: State) -> None:
     for message in state.pending:
         add(state, message)
         task.prompt.append(message)
+        state.may_remind = True
     task.thread.clear()  # a flow's work so far answered a prompt that has changed
     state.pending.clear()
     state.unknown.clear()

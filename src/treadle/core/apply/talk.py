@@ -44,6 +44,8 @@ def noticed(state: State, event: e.Noticed) -> None:
         task.closing, state.told = budget.ending(state) or "turns", None
     elif event.topic == "spin":
         task.nudged = True
+    elif event.topic == "skill":
+        state.may_remind = False
     if state.setup.flow is not None and task.thread:
         task.thread.append(Post(None, event.text))
         task.signal = None
@@ -54,6 +56,7 @@ def noticed(state: State, event: e.Noticed) -> None:
 def replied(state: State, event: e.Replied) -> None:
     reply, task = event.reply, state.task
     state.turns += 1
+    state.may_remind = False
     task.last_usage = reply.usage
     state.usage += reply.usage
     state.scale, state.offset = size.correction(state.size, reply.usage.input_tokens)
