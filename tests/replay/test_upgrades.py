@@ -88,6 +88,9 @@ async def test_turning_the_sandbox_on_or_off_is_the_users_change(record, monkeyp
         agent, file = await record("Hi.", instructions="Be kind.", tools=[{"shell": {"sandbox": sandbox}}])
         other = replace(agent, tools=[{"shell": {"sandbox": not sandbox}}])
         assert (await replay(file, other)).difference.kind == "instructions"
+    agent, file = await record("Hi.", instructions="Be kind.\n\nNever delete files.", tools=["shell"])
+    other = replace(agent, instructions="Be kind.", tools=[{"shell": {"sandbox": True}}])
+    assert "Never delete files." in (await replay(file, other)).difference.diff
 
 
 async def test_the_bounds_of_the_next_run_are_the_users():

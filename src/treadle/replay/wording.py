@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container
+from difflib import SequenceMatcher
 
 from msgspec.structs import replace
 
@@ -17,10 +18,16 @@ def reworded(recorded: Setup, today: Setup, own_lines: Container[str]) -> Setup:
     """The recorded setup as this release would put it. `own_lines` are Treadle's, in today's instructions."""
     lines = recorded.instructions.split("\n")
     if len(lines) == len(new := today.instructions.split("\n")):
-        lines = [line if line in own_lines else old for old, line in zip(lines, new, strict=True)]
+        pairs = zip(lines, new, strict=True)
+        lines = [line if line in own_lines and _alike(old, line) else old for old, line in pairs]
     own = {(spec.name, spec.source): spec for spec in today.tools if spec.source in ("builtin", "treadle")}
     tools = [_tool(spec, own.get((spec.name, spec.source), spec)) for spec in recorded.tools]
     return replace(recorded, instructions="\n".join(lines), tools=tuple(tools))
+
+
+def _alike(old: str, new: str) -> bool:
+    """A recording does not say whose a line was. One that is far from ours may have been the user's."""
+    return SequenceMatcher(None, old[:2000].split(), new.split()).ratio() >= 0.5
 
 
 def _tool(recorded: ToolSpec, today: ToolSpec) -> ToolSpec:
