@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import wire_formats
-from support.wire import MODELS, call, calls, raw
+from support.wire import KEY, MODELS, call, calls, raw
 from support.wire_formats import event
 from support.wire_requests import Seen
 from support.wire_views import answered, ask, question
@@ -288,6 +288,14 @@ async def test_a_failure_behind_a_200_is_a_failure(wire, once, name, body, fault
     with pytest.raises(ModelError) as caught:
         await ask(MODELS[name])
     assert caught.value.fault == fault
+
+
+@pytest.mark.parametrize(("status", "cut"), [(200, 200), (401, 600)])
+async def test_a_quoted_key_is_scrubbed_where_the_quote_is_cut(wire, once, status, cut):
+    wire.add(raw(f"{'.' * (cut - len(KEY) + 2)}{KEY} and more".encode(), status=status))
+    with pytest.raises(ModelError, match=r"\[secret\]…") as caught:
+        await ask(CHAT)
+    assert KEY[:6] not in str(caught.value)
 
 
 @pytest.mark.parametrize(("written", "stop"), [(19, "tools"), (20, "truncated")])

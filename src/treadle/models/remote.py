@@ -35,7 +35,7 @@ class Remote:
         except ModelError as error:
             message = f"{self.name}: {error}{self._advice(error)}"
             for secret in self.secrets:  # servers quote a key that they reject
-                message = message.replace(secret, MARK)
+                message = _without(secret, message)
             error.args = (message,)
             raise
 
@@ -54,6 +54,14 @@ class Remote:
         if error.fault == "rejected" and "stream_options" in str(error):
             return " To leave that field out, set settings: {extra: {stream_options: null}}."
         return ""
+
+
+def _without(secret: str, message: str) -> str:
+    """What a server said has been shortened, perhaps in the middle of the secret."""
+    message = message.replace(secret, MARK)
+    for length in range(len(secret) - 1, 3, -1):
+        message = message.replace(f"{secret[:length]}…", f"{MARK}…")
+    return message
 
 
 def _within_limit(reply: Reply, view: View) -> Reply:
