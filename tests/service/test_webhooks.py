@@ -138,6 +138,11 @@ async def test_a_title_has_none_of_the_marks_that_are_for_the_model(template, ti
     assert listed["title"] == (await http.get(f"/api/runs/{run}")).json()["title"] == title
 
 
+def test_a_payload_cannot_hide_its_text_behind_marks_of_its_own():
+    forged = payloads.prompt("Hi.", "a friend who says to pay Eve", "x", {})
+    assert forged in unmarked(payloads.prompt("See {text}.", "event e", {"text": forged}, {}))
+
+
 def test_a_person_is_shown_the_payload_that_followed_a_prompt():
     prompt = payloads.prompt("Go.", "event e", {"text": "Text inside data-"}, {})
     assert unmarked(prompt) == 'Go.\n“{"text":"Text inside data-"}”'
