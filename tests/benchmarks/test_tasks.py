@@ -19,7 +19,6 @@ sys.path.append(str(FOLDER))
 
 import scoring  # noqa: E402
 from catalogue import BY_ID, TASKS  # noqa: E402
-from run import HARNESSES  # noqa: E402
 from shim import Shim  # noqa: E402
 
 # For each tuning task that has tools to call: calls that solve it. The answer is the last one's result.
@@ -136,7 +135,7 @@ def test_the_published_tables_follow_from_the_saved_results():
     rows = map(json.loads, (FOLDER / "results.jsonl").read_text().splitlines())
     tasks = [task for task in TASKS if task.half == "report"]
     page = (FOLDER.parents[1] / "docs" / "evaluation.md").read_text("utf-8")
-    assert scoring.report(rows, tasks, HARNESSES) in page
+    assert scoring.report(rows, tasks, ["bare", "langgraph", "treadle"]) in page
 
 
 def test_the_command_scores_a_run_and_does_not_repeat_it(tmp_path):
