@@ -135,7 +135,7 @@ def test_the_published_tables_follow_from_the_saved_results():
     rows = map(json.loads, (FOLDER / "results.jsonl").read_text().splitlines())
     tasks = [task for task in TASKS if task.half == "report"]
     page = (FOLDER.parents[1] / "docs" / "evaluation.md").read_text("utf-8")
-    assert scoring.report(rows, tasks, ["bare", "langgraph", "treadle"]) in page
+    assert scoring.report(rows, tasks, ["bare", "langgraph", "strands", "treadle"]) in page
 
 
 def test_the_command_scores_a_run_and_does_not_repeat_it(tmp_path):
