@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl
 
 from msgspec.structs import replace
 
 from treadle.core.errors import ConfigError
-from treadle.core.secrets import SHORTEST, URL_PASSWORD
+from treadle.core.secrets import SHORTEST, passwords_in
 from treadle.tools.mcp.config import Input, Server, read
 
 _VARIABLE = re.compile(r"\$\{(?:(env|input):([\w.-]+)|([A-Za-z_]\w*|/))(?::-([^{}]*))?\}")
@@ -136,8 +136,7 @@ def _secrets_in(server: Server) -> Iterator[str]:
         if before.startswith("-") and "=" not in before and not arg.startswith("-"):
             named.append((before, arg))
     for text in (server.url, *server.args, *server.env.values()):
-        for password in URL_PASSWORD.findall(text):
-            yield from (password, unquote(password))
+        yield from passwords_in(text)
         if "://" in text:
             named += parse_qsl(text.partition("?")[2])
     for name, value in named:
