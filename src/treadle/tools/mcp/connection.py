@@ -20,9 +20,10 @@ from treadle.tools.mcp import callers, faults, quirks, remote
 from treadle.tools.mcp.asks import Asks
 from treadle.tools.mcp.config import Server, Transport
 from treadle.tools.mcp.listing import Listing, listing_of
-from treadle.tools.mcp.stdio import Child, log
+from treadle.tools.mcp.stdio import Child
 from treadle.tools.mcp.streams import Outgoing, Streams
 
+log = logging.getLogger("treadle.mcp")
 for _name in ("mcp", "client", log.name):  # or Python prints the SDK's tracebacks for faults that we report
     logging.getLogger(_name).addHandler(logging.NullHandler())
 

@@ -17,9 +17,8 @@ from treadle.tools.mcp import faults
 from treadle.tools.mcp.asks import Asks
 from treadle.tools.mcp.callers import Caller, Callers
 from treadle.tools.mcp.config import Server
-from treadle.tools.mcp.connection import Connection, Way
+from treadle.tools.mcp.connection import Connection, Way, log
 from treadle.tools.mcp.listing import Listing
-from treadle.tools.mcp.stdio import log
 
 T = TypeVar("T")
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import math
 import os
 import shlex
@@ -21,8 +20,6 @@ from treadle.core.text import shorten
 from treadle.tools.mcp import guard
 from treadle.tools.mcp.config import Server
 from treadle.tools.mcp.streams import MAX_MESSAGE, Outgoing, Streams
-
-log = logging.getLogger("treadle.mcp")
 
 _INHERITED = (
     *("LANG", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR"),
