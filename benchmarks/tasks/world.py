@@ -18,6 +18,12 @@ class World(ABC):
     def tools(self, kit: str) -> list[Function]:
         """The tools that every harness is given for a task with this kit."""
 
+    def _fails_now(self, tool: str) -> bool:
+        """True for the flaky tool's first call."""
+        if fails := tool == self.flaky:
+            self.flaky = ""
+        return fails
+
     def _tools_from(self, table: dict[str, tuple[str, str, str]], reading: tuple[str, ...]) -> list[Function]:
         """One-argument tools. Each makes a change, unless its name starts with one of `reading`."""
         return [self._tool(name, *row, changes=not name.startswith(reading)) for name, row in table.items()]

@@ -153,8 +153,7 @@ class ReportWorld(World):
         return "Sent."
 
     def _fail_once(self, tool: str) -> None:
-        if tool == self.flaky:
-            self.flaky = ""
+        if self._fails_now(tool):
             error, message = FAULTS[tool]
             raise error(message)
 

@@ -112,8 +112,7 @@ class TuningWorld(World):
         return "Posted."
 
     def _look_up(self, tool: str, table: dict[str, str], key: str, what: str) -> str:
-        if tool == self.flaky:
-            self.flaky = ""
+        if self._fails_now(tool):
             raise ConnectionError("The service is temporarily unavailable.")
         if key not in table:
             raise LookupError(f"There is no {what} {key}.")
