@@ -1,4 +1,4 @@
-"""From spellings such as `anthropic:claude-sonnet-4-5` to models."""
+"""From spellings such as `anthropic:claude-sonnet-5-5` to models."""
 
 from collections.abc import Sequence
 from contextlib import suppress

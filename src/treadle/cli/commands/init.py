@@ -12,7 +12,7 @@ AGENT = """\
 ---
 name: assistant
 # With no model named, Treadle uses TREADLE_MODEL, or else a small local model that needs no key.
-# model: anthropic:claude-sonnet-4-5
+# model: anthropic:claude-sonnet-5-5
 tools: [./tools.py]
 limits: {turns: 20}
 ---

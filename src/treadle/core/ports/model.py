@@ -12,7 +12,7 @@ Emit = Callable[[Live], None]
 class Model(Protocol):
     @property
     def name(self) -> str:
-        """How the journal spells this model, such as `anthropic:claude-sonnet-4-5`."""
+        """How the journal spells this model, such as `anthropic:claude-sonnet-5-5`."""
 
     async def reply(self, view: View, emit: Emit) -> Reply:
         """Make one attempt, or raise `ModelError`. Call `emit`, on the event loop, as text arrives."""
