@@ -12,13 +12,12 @@ from support.wire import MODELS, Wire
 
 from treadle import Agent, Runs
 from treadle.core.apply import fold
-from treadle.core.events import FORMAT
 from treadle.core.state import summarise
 from treadle.replay.export import read
 from treadle.testing import replay
 
 HERE = Path(__file__).parent
-every_format = pytest.mark.parametrize("number", range(1, FORMAT + 1))
+every_format = pytest.mark.parametrize("number", [int(store.stem) for store in HERE.glob("*.store")])
 
 
 @pytest.fixture

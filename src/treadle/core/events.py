@@ -8,7 +8,7 @@ from treadle.core.outcomes import Decision, Done, NotDone, Request
 from treadle.core.record import Record
 from treadle.core.setup import Setup
 
-FORMAT = 1
+FORMAT = 2
 TRACE = "trace"  # the topic of a note whose text is a W3C traceparent
 
 
@@ -26,6 +26,7 @@ class Started(_Event, frozen=True, tag="started"):
     call: str | None = None  # the parent's call that started it
     scope: str | None = None  # whose memory it uses; None is the agent's own
     labels: dict[str, str] = {}  # noqa: RUF012
+    named: bool = False  # its caller chose the id
 
 
 class Configured(_Event, frozen=True, tag="configured"):

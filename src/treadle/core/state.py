@@ -182,4 +182,5 @@ def summarise(state: State) -> Summary:
         usage=state.usage,
         outcome=state.outcome,
         requests=state.requests,
+        named=start.named,
     )

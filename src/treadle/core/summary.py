@@ -20,6 +20,7 @@ class Summary(Record, frozen=True):
     usage: Usage = NO_USAGE  # includes sub-agents
     outcome: Done[Any] | NotDone | None = None
     requests: tuple[Request, ...] = ()  # open, and this run's own
+    named: bool = False  # its caller chose the id, so no prefix stands for it
 
     @property
     def root(self) -> str:

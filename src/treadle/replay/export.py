@@ -165,7 +165,7 @@ def _header(line: str, where: object) -> _Header:
 
 def _foreign(where: object) -> ConfigError:
     return ConfigError(
-        f'{where}:1: this is not an exported run, which starts with {{"treadle": "export", "format": 1, …}}. '
+        f'{where}:1: this is not an exported run, which starts with {{"treadle": "export", …}}. '
         "Make one with `treadle export RUN -o FILE`."
     )
 

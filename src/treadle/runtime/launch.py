@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from msgspec.structs import replace
+
 from treadle.core.errors import ConfigError, NotFound, RunBusy
 from treadle.core.events import Said, Started
 from treadle.core.messages import Content
@@ -66,7 +68,7 @@ def started(agent: "Agent[Any]", options: StartOptions) -> Started:
 async def start(
     host: Host, agent: "Agent[Any]", content: tuple[Content, ...], options: StartOptions
 ) -> Outcome[Any]:
-    first = started(agent, options)
+    first = replace(started(agent, options), named=bool(options.get("run_id")))
     host.scrub.add(agent.secrets)
     journal = await _existing(host, agent, first.run) if options.get("run_id") else None
     return typed(agent, await Driver(journal or Journal.new(host, first, Said(content)), agent).drive())
