@@ -135,3 +135,21 @@ async def test_a_sandbox_that_is_unavailable_stops_the_run_from_starting(tmp_pat
     with pytest.raises(ConfigError, match="no namespaces" if broken else "needs bubblewrap"):
         async with opened(Shell(sandbox=True), tmp_path):
             pass
+
+
+@pytest.mark.parametrize(
+    ("command", "timeout", "status"),
+    [
+        ("sleep 300", 0.1, "unknown"),
+        ("timeout 0.01 sleep 300", 60, "unknown"),
+        ("kill -KILL $$", 60, "unknown"),
+        ("kill -TERM $$", 60, "unknown"),
+        ("exit 1", 60, "error"),
+    ],
+)
+async def test_a_command_that_was_killed_may_have_had_effects(tmp_path, command, timeout, status):
+    async with opened(Shell(), tmp_path) as box:
+        output = await box.tools["shell"].call({"command": command, "timeout": timeout}, None)
+    assert output.status == status
+    assert ("may have had effects" in output.content[0].text) == (status == "unknown")
+    assert "raise `timeout`" not in output.content[0].text

@@ -18,6 +18,9 @@ from treadle.tools.process import TIMED_OUT, run_command, secrets_of, shell_argv
 
 Seconds = Annotated[float, Meta(ge=0.1, le=86_400)]
 
+_KILLED = (TIMED_OUT, 128 + 9, 128 + 15)  # a shell adds 128 to the number of SIGKILL or SIGTERM
+_CUT_SHORT = " The command was stopped before it finished. It may have had effects: check what it did."
+
 
 @dataclass(frozen=True)
 class Shell:
@@ -75,8 +78,9 @@ class Shell:
         code, output = await run_command([*prefix, *argv], site.workspace, timeout, env=self._passed())
         if code == 0:
             return Output.of(output or "(no output)")
-        hint = " If it needs longer, raise `timeout`." if code == TIMED_OUT else ""
-        return Output.of(f"{output.rstrip()}\n[Exit code {code}.{hint}]".lstrip("\n"), "error")
+        killed = code in _KILLED
+        text = f"{output.rstrip()}\n[Exit code {code}.{_CUT_SHORT if killed else ''}]".lstrip("\n")
+        return Output.of(text, "unknown" if killed else "error")
 
 
 def _subjects(arguments: Arguments) -> Subjects:
