@@ -90,6 +90,8 @@ def notice(state: State) -> Step | None:
 
 def limited(state: State, reason: str) -> Stop:
     limit = _limits(state.setup.limits).get(reason)
+    if reason not in Limits.__struct_fields__:
+        return Stop(Limited(reason, f"The agent's {reason} was reached. Resume the run once there is room."))
     if state.capped or limit is None:
         return Stop(Limited(reason, f"The {reason} limit that it shares with its parent was reached."))
     detail = f"The limit of {_amount(reason, limit)} was reached. Resume with a higher limit to go on."

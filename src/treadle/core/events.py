@@ -125,7 +125,7 @@ class Charged(_Event, frozen=True, tag="charged"):
 
 
 class Capped(_Event, frozen=True, tag="capped"):
-    """The budget that this sub-agent shares with an ancestor is spent."""
+    """A budget that this run shares, with an ancestor or with its agent's other runs, is spent."""
 
     reason: str
 

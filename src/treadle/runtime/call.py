@@ -133,7 +133,7 @@ class CallContext:
             verdict = "allow" if decision is not None and decision.verb == "approve" else "deny"
         if verdict != "allow":
             raise ToolError(f"Sampling was not allowed. To allow it, add the rule allow: {name}.")
-        if reason := budget.spent(driver.state) or tree.shared_limit_spent(driver):
+        if reason := budget.spent(driver.state) or await tree.shared_limit_spent(driver):
             raise ToolError(f"Sampling was not allowed: the run's {reason} limit was reached.")
         try:
             reply = await self._kit.reply(driver.host.scrub(view), lambda _: None)
@@ -142,6 +142,7 @@ class CallContext:
         if self._open:
             source = f"sampling:{name}"
             driver.journal.record(Charged(source, driver.state.charged.get(source, NO_USAGE) + reply.usage))
+            driver.vigil.stirred.set()
         self._note("sampling", reply.text)
         return reply
 

@@ -36,7 +36,7 @@ class Driver:
         self.trace = telemetry.trace_of(self)
         self._kit: Kit | None = None
         self._setup: Setup | None = None  # the kit's, as last compared with the journal's
-        self._vigil = Vigil(journal)
+        self.vigil = Vigil(journal)
 
     async def drive(self) -> Outcome[Any]:
         """Cancelling this cancels the run, in order: the loop has its own task, so no write is torn."""
@@ -44,14 +44,14 @@ class Driver:
         try:
             return await asyncio.shield(loop)
         except asyncio.CancelledError:
-            self._vigil.abort()
+            self.vigil.abort()
             with suppress(Left, TreadleError):
                 await loop
             raise
 
     async def _hold(self) -> Outcome[Any]:
         """Work until the run has stopped and no mail is left, since nobody else would read it."""
-        journal, state, vigil = self.journal, self.state, self._vigil
+        journal, state, vigil = self.journal, self.state, self.vigil
         async with AsyncExitStack() as stack:
             stack.push_async_callback(journal.release)
             stack.enter_context(self.host.store.watch(state.run, vigil.on_mail))
@@ -81,7 +81,7 @@ class Driver:
         return not isinstance(outcome, (Done, Refused)) and not (ended and self.journal.has_cancel())
 
     async def _work(self, stack: AsyncExitStack) -> Outcome[Any]:
-        journal, state, vigil = self.journal, self.state, self._vigil
+        journal, state, vigil = self.journal, self.state, self.vigil
         try:
             if self._kit is None and self.agent is not None and not journal.has_cancel():
                 self._kit = await vigil.interruptibly(stack.enter_async_context(self.host.equip(self)))
@@ -113,7 +113,7 @@ class Driver:
                 self.journal.record(e.Configured(scrubbed))
 
     async def _perform(self, step: steps.Step, kit: Kit) -> Waiting | None:
-        journal, vigil = self.journal, self._vigil
+        journal, vigil = self.journal, self.vigil
         match step:
             case steps.Abandon(results):
                 await tree.close_descendants(self)
@@ -145,14 +145,14 @@ class Driver:
         return None
 
     async def _consult(self, step: turns.Consultation, kit: Kit) -> None:
-        if not isinstance(step, steps.Check) and (reason := tree.shared_limit_spent(self)):
+        if not isinstance(step, steps.Check) and (reason := await tree.shared_limit_spent(self)):
             self.journal.record(e.Capped(reason))
             return
         seconds = None if isinstance(step, steps.Check) else tree.time_left(self)
-        event = await self._vigil.interruptibly(turns.consult(step, self.journal, kit), seconds)
+        event = await self.vigil.interruptibly(turns.consult(step, self.journal, kit), seconds)
         if event is not None:
             self.journal.record(event)
-        elif seconds is not None and not self._vigil.told_to_stop:
+        elif seconds is not None and not self.vigil.told_to_stop:
             self.journal.record(e.ModelFailed("time", "The time limit came before the reply."))
 
     async def _start(self, calls: list[Call], kit: Kit) -> None:
@@ -161,7 +161,7 @@ class Driver:
             self.journal.record(e.CallStarted(call.id))
         await self.journal.commit(sync=True)
         for call in calls:
-            self._vigil.start(partial(perform_call, self, kit, call))
+            self.vigil.start(partial(perform_call, self, kit, call))
 
     async def _ask(self, requests: tuple[Request, ...]) -> bool:
         """Ask whoever is there. False if that leaves everything as it was."""
@@ -179,7 +179,7 @@ class Driver:
             if journal.mail:
                 break
             seconds = None if request.expires is None else request.expires - self.host.clock()
-            decided = await self._vigil.interruptibly(in_turn(request), seconds, for_person=True)
+            decided = await self.vigil.interruptibly(in_turn(request), seconds, for_person=True)
             tree.stop_the_clocks(self)
             if decided is not None:
                 with suppress(AlreadyDecided, Expired):
@@ -188,7 +188,7 @@ class Driver:
             if not journal.mail and request.expires is not None and request.expires <= self.host.clock():
                 journal.record(e.Decided(request.id))
                 return True
-        return bool(journal.mail) or self._vigil.aborted
+        return bool(journal.mail) or self.vigil.aborted
 
     async def _stop(self, outcome: Outcome[Any]) -> None:
         state = self.state
@@ -205,7 +205,7 @@ class Driver:
 
         Returns only if a cancel comes meanwhile, which is this driver's to obey.
         """
-        vigil = self._vigil
+        vigil = self.vigil
         while vigil.calls and not vigil.told_to_stop:
             vigil.stirred.clear()
             await self.journal.commit()

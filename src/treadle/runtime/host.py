@@ -18,6 +18,7 @@ from treadle.core.ports.store import Store
 from treadle.core.ports.tool import Context, Output
 from treadle.core.secrets import Scrubber, secrets_in
 from treadle.core.setup import Setup
+from treadle.core.state import State
 
 if TYPE_CHECKING:
     from treadle.runtime.driver import Driver
@@ -70,6 +71,8 @@ class Host:
     scrub: Scrubber = field(default_factory=lambda: Scrubber(secrets_in(os.environ)))
     asking: asyncio.Lock = field(default_factory=asyncio.Lock)  # a person takes one request at a time
     traced: bool = False  # report to OpenTelemetry, if that is on; replay never does
+    # Given the root's state before each request, it names a limit from outside the tree that is spent.
+    capped: Callable[[State], Awaitable[str | None]] | None = None
     leaving: bool = False  # start nothing more, and leave the runs for another driver
 
 

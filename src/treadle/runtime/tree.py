@@ -101,10 +101,15 @@ def report_usage(driver: "Driver") -> None:
         driver.reported = driver.state.usage
         if parent.state.outcome is None and parent.state.charged.get(driver.state.run) != driver.reported:
             parent.journal.record(Charged(driver.state.run, driver.reported))
+            parent.vigil.stirred.set()  # it commits before it waits again, so lists and caps see this too
         driver = parent
 
 
-def shared_limit_spent(driver: "Driver") -> str | None:
+async def shared_limit_spent(driver: "Driver") -> str | None:
+    if driver.host.capped is not None:
+        *_, root = lineage(driver)
+        if reason := await driver.host.capped(root.state):
+            return reason
     for ancestor in lineage(driver.parent):
         if reason := budget.spent(ancestor.state):
             return reason
