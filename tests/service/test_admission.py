@@ -28,14 +28,6 @@ def team():
     ]
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
-def store(request, monkeypatch):
-    if request.param == "postgresql":
-        monkeypatch.setenv("TREADLE_STORE", request.getfixturevalue("postgres_url"))
-    yield
-    Runs().store.close()
-
-
 async def test_every_route_of_the_api_wants_a_token():
     http = front(Agent())
     paths = (await http.get("/openapi.json")).json()["paths"]

@@ -1,3 +1,5 @@
+import random
+import re
 import time
 
 import pytest
@@ -31,17 +33,45 @@ async def test_root_runs_are_listed_newest_first_and_filtered(store):
         assert ids(await store.runs(query)) == expected, query
 
 
-async def test_a_unique_prefix_is_enough_and_an_exact_id_wins(store):
-    for run in ("ab", "abc1", "abd2"):
-        await park(store, run, f"q{run}")
-    assert (await store.summary("ab")).run == "ab"
-    assert (await store.summary("abc")).run == "abc1"
-    assert (await store.request("qabd")).run == "abd2"
+async def test_a_unique_prefix_of_a_generated_id_is_enough_and_an_exact_id_wins(store):
+    one, two = "abcd1".ljust(16, "0"), "abcd2".ljust(16, "f")
+    for run in (one, two, "abcd10"):
+        await park(store, run, run[:12])
+    assert (await store.summary("abcd10")).run == "abcd10"
+    assert (await store.summary("abcd1")).run == one
+    assert (await store.request("abcd2")).run == two
     with pytest.raises(NotFound, match="Several runs"):
-        await store.summary("a")
-    for prefix in ("", "%", "a_c", "abc\0", "\udcff"):
+        await store.summary("abcd")
+    with pytest.raises(NotFound, match="Several requests"):
+        await store.request("abcd")
+    for prefix in ("", "%", "abc", "ab_d", "ABCD1", "abcd1\n", "abcd\0", "\udcff"):
         with pytest.raises(NotFound, match="no run"):
             await store.summary(prefix)
+
+
+async def test_a_prefix_finds_just_the_generated_ids_of_the_trees_that_it_is_looked_for_among(store):
+    rng, runs = random.Random(0), {}
+    for _ in range(24):
+        run = "".join(rng.choices("af", k=rng.choice([5, 16, 16, 16, 17])))
+        parent = rng.choice([None, None, *[each for each in runs.values() if not each.ancestors][:1]])
+        events, summary = opening(
+            run, agent=rng.choice("ab"), ancestors=(parent.run,) if parent else (), named=rng.random() < 0.3
+        )
+        if await create(store, events, summary):
+            runs[run] = summary
+    for prefix in sorted({run[:length] for run in runs for length in (3, 4, 6, 16)} - set(runs)):
+        expected = [
+            run
+            for run, each in runs.items()
+            if run.startswith(prefix) and len(prefix) >= 4 and len(run) == 16
+            if not each.named and runs[each.root].agent == "a"
+        ]
+        try:
+            told = (await store.summary(prefix, lambda root: root.agent == "a")).run
+        except NotFound as error:
+            told = str(error)
+        assert ("Several" in told) == (len(expected) > 1)
+        assert re.findall(r"(?<!')\b[af]{5,}", told) == sorted(expected)[:2]
 
 
 async def test_a_tree_is_listed_and_loaded_from_any_of_its_runs(store):

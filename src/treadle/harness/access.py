@@ -69,6 +69,12 @@ class Tokens:
             raise Unauthenticated("The token is missing or wrong. Send: Authorization: Bearer TOKEN")
         return self.callers[matches.index(True)]
 
+    def named(self, name: str) -> Caller | None:
+        """People type these names, so case does not matter, unless it is all that tells two tokens apart."""
+        exact = [caller for caller in self.callers if caller.name == name]
+        alike = exact or [caller for caller in self.callers if caller.name.lower() == name.lower()]
+        return alike[0] if len(alike) == 1 else None
+
     def strangers(self, agents: Collection[str]) -> list[str]:
         """A warning for each agent that a token names and that is not among these."""
         return [

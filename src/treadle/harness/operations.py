@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -60,7 +61,7 @@ class Operations:
 
     async def send(self, run: str, prompt: Prompt, *, key: str | None = None) -> str:
         """Continue a finished run, or steer a live one."""
-        root = await self._root(run, "start", unless_own="manage")
+        _, root = await self._find(run, "start", unless_own="manage")
         self._harness.check_open()
         labels = {"trigger": "message", "by": self.caller.name, "after": root.run}
         message = Message(
@@ -104,18 +105,20 @@ class Operations:
     async def decide(self, request: str, decision: Decision) -> str:
         """Returns the root run. Raises `NotFound`, `Expired` or `AlreadyDecided`."""
         self.caller.require("decide")
-        found = await self._store.request(request)
-        await self._root(found.run, "decide")
-        by = self.caller.name
-        if found.reviewer and self.caller != OWNER and by.casefold() != found.reviewer.casefold():
+        found, by = await self.request(request), self.caller.name
+        if not self.is_reviewer(found):
             raise Forbidden(f"This review was escalated to {found.reviewer}, so it takes their token.")
         root = await self._harness.runs.decide(found.id, self._station.host.scrub(replace(decision, by=by)))
         logs.info("request.decided", request=found.id, run=root, decision=decision.verb, by=by)
         self._station.stir()
         return root
 
+    def is_reviewer(self, request: Request) -> bool:
+        """False if it was escalated to someone else."""
+        return not request.reviewer or self.caller in (OWNER, self._harness.tokens.named(request.reviewer))
+
     async def cancel(self, run: str) -> Summary:
-        root = await self._root(run, None, unless_own="manage")
+        _, root = await self._find(run, None, unless_own="manage")
         summary = await self._harness.runs.cancel(root.run, by=self.caller.name)
         self._station.stir()
         try:
@@ -162,6 +165,14 @@ class Operations:
             lambda link: glances.inbox_of(link, self.caller.agents, limit, offset)
         )
 
+    async def request(self, request: str) -> Request:
+        """Open or not."""
+        scope: Scope = "decide" if self.caller.may("decide") else "read"
+        self.caller.require(scope)
+        found = await self._store.request(request, lambda root: self.caller.may(scope, root.agent))
+        await self._find(found.run, scope)
+        return found
+
     async def follow(self, run: str, after: int = 0, *, stay: bool = False) -> Updates:
         """The run's events after the first `after`, and its deltas while this process drives it.
 
@@ -207,20 +218,33 @@ class Operations:
 
     async def _look(self, run: str) -> tuple[Summary, bool]:
         """A run that the caller may see, and whether that includes what has not passed review."""
-        summary = await self._store.summary(run)
-        name = (await self._root(summary.root, None, unless_own="read")).agent
+        summary, root = await self._find(run, None, unless_own="read")
+        name = root.agent
         agent = self._roster.agents.get(name)
         unguarded = agent is not None and not withholding.has_review(agent)
         return summary, unguarded or self.caller.may("read", name) or self.caller.may("decide", name)
 
-    async def _root(self, run: str, always: Scope | None, unless_own: Scope | None = None) -> Summary:
-        """The top of a run's tree, if the caller has the scopes for it. Its own runs are those it started."""
-        root = await self._store.summary(run)
-        root = root if root.parent is None else await self._store.summary(root.root)
-        own = self.caller.may("start", root.agent) and root.labels.get("by") == self.caller.name
-        for scope in filter(None, (always, None if own else unless_own)):
+    async def _find(
+        self, run: str, always: Scope | None, unless_own: Scope | None = None
+    ) -> tuple[Summary, Summary]:
+        """A run and the top of its tree, if the caller has the scopes for it.
+
+        A prefix is looked for only where the caller has them, or may read, so it tells of no other run.
+        """
+
+        def needed(root: Summary) -> list[Scope]:
+            own = self.caller.may("start", root.agent) and root.labels.get("by") == self.caller.name
+            return [scope for scope in (always, None if own else unless_own) if scope]
+
+        def visible(root: Summary) -> bool:
+            may = partial(self.caller.may, agent=root.agent)
+            return may("read") or all(map(may, needed(root)))
+
+        summary = await self._store.summary(run, visible)
+        root = summary if summary.parent is None else await self._store.summary(summary.root)
+        for scope in needed(root):
             self.caller.require(scope, root.agent)
-        return root
+        return summary, root
 
 
 async def _without_drafts(updates: Updates) -> Updates:

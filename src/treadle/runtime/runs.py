@@ -22,7 +22,7 @@ CANCEL_PATIENCE = 10.0  # seconds to wait for a live driver to stop
 
 
 class Runs:
-    """A unique prefix of an id is enough everywhere.
+    """The first 4 or more characters are enough for an id that Treadle generated, if they are unique.
 
     A decision is recorded durably, and returns the root run to resume: `await agent.resume(run)`.
     """

@@ -1,16 +1,19 @@
 """Finding runs: by prefix, by filter, by tree, and by their need of a driver."""
 
+import re
 import time
 from collections.abc import Sequence
 
 from treadle.core.errors import NotFound
 from treadle.core.outcomes import Request
-from treadle.core.ports.store import Query
+from treadle.core.ports.store import Among, Query
 from treadle.core.summary import Summary
 from treadle.stores import codec, journal
 from treadle.stores.database import Connection, Leases, Row, marks
 
-_LAST = "\U0010ffff"  # sorts after every other character
+# A generated id is hexadecimal. Fewer digits than this would too often be some other run's by chance.
+_PREFIX = re.compile("[0-9a-f]{4,15}")
+_GENERATED_RUN = re.compile("[0-9a-f]{16}")
 
 
 def bounded(count: int) -> int:
@@ -18,34 +21,49 @@ def bounded(count: int) -> int:
     return min(max(count, 0), 2**62)
 
 
-def summary(connection: Connection, prefix: str) -> Summary:
-    body = _by_prefix(connection, "run", "summary", prefix)
-    if body is None:
+def summary(connection: Connection, prefix: str, among: Among | None = None) -> Summary:
+    for (body,) in connection.run("SELECT summary FROM runs WHERE id = ?", codec.encodable(prefix)):
+        return codec.load(connection, body, Summary)
+    # Format 1 did not record `named`, so the shape of the id counts too.
+    shaped = filter(_GENERATED_RUN.fullmatch, _starting_with(connection, "runs", prefix))
+    matches = [
+        run for run in shaped if not summary(connection, run).named and _is_among(connection, run, among)
+    ]
+    if not matches:
         raise journal.unknown(prefix)
-    return codec.load(connection, body, Summary)
+    return summary(connection, _only(matches, "runs", prefix))
 
 
-def request(connection: Connection, prefix: str) -> Request:
-    body = _by_prefix(connection, "request", "body", prefix)
-    if body is None:
+def request(connection: Connection, prefix: str, among: Among | None = None) -> Request:
+    for (body,) in connection.run("SELECT body FROM requests WHERE id = ?", codec.encodable(prefix)):
+        return codec.load(connection, body, Request)
+    matches = [
+        id
+        for id in _starting_with(connection, "requests", prefix)
+        if _is_among(connection, request(connection, id).run, among)
+    ]
+    if not matches:
         raise NotFound(f"There is no request {prefix!r}. `treadle inbox` lists the open ones.")
-    return codec.load(connection, body, Request)
+    return request(connection, _only(matches, "requests", prefix))
 
 
-def _by_prefix(connection: Connection, noun: str, column: str, prefix: str) -> bytes | None:
-    start = codec.encodable(prefix)
-    rows = connection.run(
-        f"SELECT id, {column} FROM {noun}s WHERE id >= ? AND id < ? ORDER BY id LIMIT 2", start, start + _LAST
-    )
-    if not rows or not prefix:
-        return None
-    if len(rows) > 1 and rows[0][0] != prefix:
+def _starting_with(connection: Connection, table: str, prefix: str) -> list[str]:
+    if not _PREFIX.fullmatch(prefix):
+        return []
+    sql = f"SELECT id FROM {table} WHERE id > ? AND id < ? ORDER BY id"
+    return [id for (id,) in connection.run(sql, prefix, prefix + "g")]
+
+
+def _is_among(connection: Connection, run: str, among: Among | None) -> bool:
+    return among is None or among(summary(connection, summary(connection, run).root))
+
+
+def _only(ids: list[str], noun: str, prefix: str) -> str:
+    if len(ids) > 1:
         raise NotFound(
-            f"Several {noun}s start with {prefix!r}, such as {rows[0][0]} and {rows[1][0]}. "
-            "Give more of the id."
+            f"Several {noun} start with {prefix!r}, such as {ids[0]} and {ids[1]}. Give more of the id."
         )
-    body: bytes = rows[0][1]
-    return body
+    return ids[0]
 
 
 def roots(connection: Connection, query: Query, before: Row | None = None) -> list[Row]:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from treadle.core.events import Event
 from treadle.core.outcomes import Request
-from treadle.core.ports.store import Lease, Mail, Memory, Query
+from treadle.core.ports.store import Among, Lease, Mail, Memory, Query
 from treadle.core.summary import Summary
 from treadle.stores import codec, journal, listing, requests, search, upkeep
 from treadle.stores.database import Connection, Database, Work
@@ -107,8 +107,10 @@ class SqlStore:
 
         return await self.database.read(journals)
 
-    async def summary(self, prefix: str) -> Summary:
-        return await self.database.read(lambda connection: listing.summary(connection, prefix), quick=True)
+    async def summary(self, prefix: str, among: Among | None = None) -> Summary:
+        return await self.database.read(
+            lambda connection: listing.summary(connection, prefix, among), quick=True
+        )
 
     async def runs(self, query: Query) -> list[Summary]:
         find = search.runs if query.search and query.search.strip() else listing.runs
@@ -117,8 +119,10 @@ class SqlStore:
     async def descendants(self, run: str) -> list[Summary]:
         return await self.database.read(lambda connection: listing.descendants(connection, run))
 
-    async def request(self, prefix: str) -> Request:
-        return await self.database.read(lambda connection: listing.request(connection, prefix), quick=True)
+    async def request(self, prefix: str, among: Among | None = None) -> Request:
+        return await self.database.read(
+            lambda connection: listing.request(connection, prefix, among), quick=True
+        )
 
     async def inbox(self, limit: int = 200, offset: int = 0) -> list[Request]:
         page = listing.bounded(limit), listing.bounded(offset)

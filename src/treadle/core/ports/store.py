@@ -15,6 +15,8 @@ from treadle.core.events import Event
 from treadle.core.outcomes import Request
 from treadle.core.summary import Summary
 
+Among = Callable[[Summary], bool]  # given the root of a tree: whether a prefix may stand for an id in it
+
 
 class Lease(Struct, frozen=True):
     """One driver's hold on one run. Each claim has a new token."""
@@ -98,8 +100,11 @@ class Store(Protocol):
     async def events(self, run: str, after: int = 0) -> list[Event]:
         """The journal, without its first `after` events. Raises `NotFound`."""
 
-    async def summary(self, prefix: str) -> Summary:
-        """The run with this id or unique prefix. Raises `NotFound`."""
+    async def summary(self, prefix: str, among: Among | None = None) -> Summary:
+        """The run with this id, or else the only one whose generated id starts so. Raises `NotFound`.
+
+        A prefix has at least 4 characters. Trees that `among` leaves out neither match it nor are mentioned.
+        """
 
     async def runs(self, query: Query) -> list[Summary]:
         """Root runs."""
@@ -107,8 +112,8 @@ class Store(Protocol):
     async def descendants(self, run: str) -> list[Summary]:
         """Every run below this one, oldest first."""
 
-    async def request(self, prefix: str) -> Request:
-        """The request, open or not, with this id or unique prefix. Raises `NotFound`."""
+    async def request(self, prefix: str, among: Among | None = None) -> Request:
+        """The request, open or not, found as `summary` finds a run. Raises `NotFound`."""
 
     async def inbox(self, limit: int = 200, offset: int = 0) -> list[Request]:
         """Requests that are open and have not expired, oldest first."""

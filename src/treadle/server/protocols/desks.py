@@ -11,6 +11,7 @@ from treadle.core.errors import AlreadyDecided, ConfigError, Expired, NotFound, 
 from treadle.core.events import Stopped
 from treadle.core.outcomes import Decision, Outcome, Request
 from treadle.core.summary import Summary
+from treadle.harness.errors import Forbidden
 from treadle.runtime import launch
 from treadle.runtime.agent import Agent
 from treadle.runtime.host import Ask, Host, Update
@@ -25,6 +26,9 @@ class Desk(Protocol):
     def agents(self) -> Mapping[str, Agent[Any]]: ...
 
     def may_decide(self, agent: Agent[Any]) -> bool: ...
+
+    def is_reviewer(self, request: Request) -> bool:
+        """False if it was escalated to someone whom the client has not shown itself to be."""
 
     async def summary(self, run: str) -> Summary: ...
 
@@ -47,10 +51,16 @@ class OwnDesk:
     def may_decide(self, agent: Agent[Any]) -> bool:
         return True
 
+    def is_reviewer(self, request: Request) -> bool:
+        return not request.reviewer
+
     async def summary(self, run: str) -> Summary:
-        return await self.runs.get(run)
+        """A client is given whole ids, so no prefix stands for one."""
+        return await self.runs.store.summary(run, lambda root: False)
 
     async def decide(self, request: Request, decision: Decision) -> None:
+        if not self.is_reviewer(request):
+            raise Forbidden(f"This review was escalated to {request.reviewer}. They use `treadle review`.")
         with suppress(AlreadyDecided, Expired):
             await self.runs.decide(request.id, decision)
 
@@ -63,7 +73,7 @@ class OwnDesk:
 
         async def ask_in_order(request: Request) -> Decision | None:
             await updates.join()  # a client must have seen a call before it is asked about it
-            return await ask(request) if ask else None
+            return await ask(request) if ask and self.is_reviewer(request) else None
 
         options: launch.DriveOptions = {"store": self.runs.store, "watch": updates.put_nowait}
         host = launch.host_for(options | {"ask": ask_in_order if ask else None})

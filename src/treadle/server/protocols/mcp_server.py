@@ -105,8 +105,10 @@ class _Call:
         finally:
             beating.cancel()
         if isinstance(outcome, Waiting) and can_ask and modern:
-            asked: types.InputRequests = {request.id: _elicitation(request) for request in outcome.requests}
-            return types.InputRequiredResult(input_requests=asked, request_state=outcome.run)
+            theirs = filter(self._desk.is_reviewer, outcome.requests)
+            asked: types.InputRequests = {request.id: _elicitation(request) for request in theirs}
+            if asked:
+                return types.InputRequiredResult(input_requests=asked, request_state=outcome.run)
         return _result(outcome)
 
     async def _given(self, params: types.CallToolRequestParams) -> tuple[str | None, str | None]:

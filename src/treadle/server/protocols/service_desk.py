@@ -36,6 +36,9 @@ class ServiceDesk:
     def may_decide(self, agent: Agent[Any]) -> bool:
         return self._caller.may("decide", agent.name)
 
+    def is_reviewer(self, request: Request) -> bool:
+        return self._operations.is_reviewer(request)
+
     async def summary(self, run: str) -> Summary:
         return await self._operations.run(run)
 
@@ -64,7 +67,7 @@ class ServiceDesk:
                     return outcome
 
     async def _ask(self, outcome: Waiting, ask: Ask) -> bool:
-        for request in outcome.requests:
+        for request in filter(self.is_reviewer, outcome.requests):
             if (decision := await ask(request)) is not None:
                 await self.decide(request, decision)
                 return True
