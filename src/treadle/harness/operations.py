@@ -128,10 +128,19 @@ class Operations:
 
     async def retry(self, delivery_id: str) -> Delivery:
         """Try a delivery that failed for good again, under the same id."""
+        return await sending.retry(self._station, await self._managed(delivery_id))
+
+    async def dismiss(self, delivery_id: str) -> Delivery:
+        """Give up a delivery that is not sent, so that its run may be pruned."""
+        found = await sending.dismiss(self._station, await self._managed(delivery_id))
+        logs.info("delivery.dismissed", id=found.id, run=found.run, by=self.caller.name)
+        return found
+
+    async def _managed(self, delivery_id: str) -> Delivery:
         self.caller.require("manage")
         found = await sending.find(self._station, delivery_id)
         self.caller.require("manage", found.agent)
-        return await sending.retry(self._station, found)
+        return found
 
     # Looking
 

@@ -136,3 +136,9 @@ async def list_deliveries(
 @router.post("/deliveries/{id}/retry", **described(Delivery, 404, 409, status=202))
 async def retry_delivery(id: str, operations: Acting) -> Response:
     return reply(await operations.retry(id), 202)
+
+
+@router.post("/deliveries/{id}/dismiss", **described(Delivery, 404, 409))
+async def dismiss_delivery(id: str, operations: Acting) -> Response:
+    """Give up a delivery that is not sent, so that its run may be pruned."""
+    return reply(await operations.dismiss(id))

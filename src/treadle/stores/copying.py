@@ -74,8 +74,12 @@ def _copy_runs(target: Connection, source: Connection, tables: list[_Table], pag
     runs = [run for run, *here in page if run not in there or _ahead(source, target, run, here, there[run])]
     for table in tables if runs else ():
         where = f"WHERE {_OF_A_RUN[table.name]} IN {marks(runs)}"
-        target.run(f"DELETE FROM {table.name} {where}", *runs)
-        table.insert(target, source.run(f"{table.select} {where}", *runs))
+        rows = source.run(f"{table.select} {where}", *runs)
+        if table.name == "outbox":  # the target keeps the messages that only it has, and so their blobs
+            target.run_many("DELETE FROM outbox WHERE id = ?", [row[:1] for row in rows])
+        elif table.name != "blob_uses":
+            target.run(f"DELETE FROM {table.name} {where}", *runs)
+        table.insert(target, rows)
     return len(runs)
 
 

@@ -141,6 +141,9 @@ class SqlStore:
     async def prune(self, before: float, *, dry_run: bool = False) -> list[str]:
         return await upkeep.prune(self.database, before, dry_run)
 
+    async def kept(self, before: float) -> dict[str, upkeep.Reason]:
+        return await upkeep.kept(self.database, before)
+
     async def rebuild(self, summarise: Callable[[Sequence[Event]], Summary]) -> int:
         return await upkeep.rebuild(self.database, summarise)
 

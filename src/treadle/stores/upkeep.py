@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Literal
 
 from treadle.core.events import Decided, Event
 from treadle.core.summary import Summary
 from treadle.stores import codec, journal, requests
-from treadle.stores.database import Connection, Database, Leases, batches, marks
+from treadle.stores.database import Connection, Database, Leases, Row, batches, marks
 from treadle.stores.service import endings
 
 _BATCH = 50  # runs in one transaction, so that live runs can write between them
 _UNFINISHED = (journal.RUNNING, "waiting")
 
+Reason = Literal["undelivered", "waiting", "unfinished", "recent"]
+
 
 async def prune(database: Database, before: float, dry_run: bool) -> list[str]:
-    sql = "SELECT id FROM runs WHERE root IS NULL AND updated < ? AND outcome NOT IN (?, ?) ORDER BY created"
-    rows = await database.read(lambda connection: connection.run(sql, before, *_UNFINISHED))
     pruned: list[str] = []
-    for roots in batches([root for (root,) in rows], _BATCH):
+    ended = [root for root, outcome in await _old(database, before) if outcome not in _UNFINISHED]
+    for roots in batches(ended, _BATCH):
         work = partial(_prune, leases=database.leases, roots=roots, before=before, dry_run=dry_run)
         pruned += await (database.read(work) if dry_run else database.write(work))
     if pruned and not dry_run:
@@ -25,37 +27,53 @@ async def prune(database: Database, before: float, dry_run: bool) -> list[str]:
     return pruned
 
 
+async def kept(database: Database, before: float) -> dict[str, Reason]:
+    """The roots that are old enough to prune and must stay, each with the reason."""
+    roots = [root for root, _ in await _old(database, before)]
+    return await database.read(lambda connection: _kept(connection, database.leases, roots, before))
+
+
+async def _old(database: Database, before: float) -> list[Row]:
+    sql = "SELECT id, outcome FROM runs WHERE root IS NULL AND updated < ? ORDER BY created"
+    return await database.read(lambda connection: connection.run(sql, before))
+
+
 def _prune(
     connection: Connection, leases: Leases, roots: Sequence[str], before: float, dry_run: bool
 ) -> list[str]:
     if not dry_run:
         connection.lock("runs")  # so no run is claimed, gets mail or takes up a blob meanwhile
-    trees = {root: tree for root in roots if (tree := _finished_tree(connection, leases, root, before))}
+    staying = _kept(connection, leases, roots, before)
+    trees = {root: tree for root in roots if root not in staying and (tree := _tree(connection, root))}
     if not dry_run:
         for runs in batches([run for tree in trees.values() for run in tree]):
             _delete(connection, runs)
     return list(trees)
 
 
-def _finished_tree(connection: Connection, leases: Leases, root: str, before: float) -> list[str]:
-    """Every run of the tree, or none if any is recent, unfinished, driven, has mail or is undelivered."""
-    if endings.owed(connection, root):
-        return []
+def _tree(connection: Connection, root: str) -> list[str]:
+    return [run for (run,) in connection.run("SELECT id FROM runs WHERE id = ? OR root = ?", root, root)]
+
+
+def _kept(connection: Connection, leases: Leases, roots: Sequence[str], before: float) -> dict[str, Reason]:
+    return {root: why for root in roots if (why := _why_kept(connection, leases, root, before))}
+
+
+def _why_kept(connection: Connection, leases: Leases, root: str, before: float) -> Reason | None:
     rows = connection.run(
-        "SELECT id, updated, outcome, token, EXISTS (SELECT 1 FROM mail WHERE run = runs.id)"
+        "SELECT updated, outcome, token, EXISTS (SELECT 1 FROM mail WHERE run = runs.id)"
         " FROM runs WHERE id = ? OR root = ?",
         root,
         root,
     )
-    for _, updated, outcome, token, has_mail in rows:
-        if (
-            updated >= before
-            or outcome in _UNFINISHED
-            or has_mail
-            or (token and leases.alive(connection, token))
-        ):
-            return []
-    return [row[0] for row in rows]
+    for updated, outcome, token, has_mail in rows:
+        if outcome == "waiting":
+            return "waiting"
+        if outcome == journal.RUNNING or has_mail or (token and leases.alive(connection, token)):
+            return "unfinished"
+        if updated >= before:
+            return "recent"
+    return "undelivered" if endings.owed(connection, root) else None
 
 
 def _delete(connection: Connection, runs: Sequence[str]) -> None:

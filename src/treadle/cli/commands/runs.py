@@ -3,6 +3,7 @@
 import shutil
 import time
 from datetime import datetime
+from functools import partial
 
 import click
 
@@ -17,8 +18,17 @@ from treadle.core.ports.store import Query, Store
 from treadle.core.summary import Summary, report
 from treadle.core.text import seconds, shorten
 from treadle.stores import copy_store, open_store
+from treadle.stores.service import endings
+from treadle.stores.upkeep import Reason
 
 OUTCOMES = [Done.name, *(kind.name for kind in NotDone.__args__), "running"]
+_KEPT: dict[Reason, str] = {
+    "waiting": "waiting for a person",
+    "unfinished": "with work still to do",
+    "recent": "with a sub-run that changed lately",
+    "undelivered": "with an answer or a notice still to deliver",
+}
+_NAMED = 10  # runs, for each reason
 
 
 def when(value: str) -> float:
@@ -94,17 +104,40 @@ async def _listing(found: list[Summary], store: Store) -> list[Line]:
     help="Delete runs that last changed longer ago than this.",
 )  # fmt: skip
 @click.option("--dry-run", is_flag=True, help="List them, and delete nothing.")
+@click.option(
+    "--dismiss", multiple=True, metavar="RUN", help="First give up what this run has not delivered."
+)
 @options.store_option
 @options.json_option
 @in_loop
-async def prune(age: float, dry_run: bool, store: str | None, as_json: bool) -> None:
-    """Delete old runs with their sub-runs, and free the space. A run that is unfinished or waiting stays."""
-    pruned = await open_store(store).prune(time.time() - age, dry_run=dry_run)
+async def prune(
+    age: float, dry_run: bool, dismiss: tuple[str, ...], store: str | None, as_json: bool
+) -> None:
+    """Delete old runs with their sub-runs, and free the space.
+
+    A run stays if it is unfinished or waiting, or its answer is not delivered.
+    """
+    if dismiss and dry_run:
+        raise click.UsageError("--dismiss changes the store, so it cannot go with --dry-run.")
+    opened, before = open_store(store), time.time() - age
+    for run in [(await opened.summary(each)).root for each in dismiss]:
+        given_up = await opened.database.write(partial(endings.dismiss, run=run))
+        output.tell(f"Dismissed {words.count(given_up, 'message')} of run {run}.")
+    pruned, kept = await opened.prune(before, dry_run=dry_run), await opened.kept(before)
     if as_json:
-        output.write_json({"pruned": pruned, "dry_run": dry_run})
+        output.write_json({"pruned": pruned, "kept": kept, "dry_run": dry_run})
     elif dry_run:
         output.write_lines([run] for run in pruned)
     output.tell(f"{'Would delete' if dry_run else 'Deleted'} {words.count(len(pruned), 'run')}.")
+    for reason, why in _KEPT.items():
+        if those := [run for run in kept if kept[run] == reason]:
+            named = ", ".join(those[:_NAMED]) + (" and more (see --json)" if those[_NAMED:] else "")
+            output.tell(f"Kept {words.count(len(those), 'run')} {why}: {named}.")
+    if "undelivered" in kept.values():
+        output.tell(
+            "A service delivers them; retry the failed ones in its console. To give one up: "
+            + options.command_line("prune", "--dismiss", "RUN")
+        )
 
 
 @click.command()

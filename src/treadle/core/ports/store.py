@@ -133,7 +133,8 @@ class Store(Protocol):
     async def prune(self, before: float, *, dry_run: bool = False) -> list[str]:
         """Delete the trees of runs that last changed before this time, and return their roots.
 
-        A tree stays if any of its runs is waiting, has no outcome, has mail or is being driven.
+        A tree stays if any of its runs is waiting, has no outcome, has mail or is being driven, and
+        while a service has yet to deliver its answer.
         """
 
     async def rebuild(self, summarise: Callable[[Sequence[Event]], Summary]) -> int:

@@ -43,7 +43,7 @@ async def attempt(station: Station, agent: Agent[Any], id: str) -> None:
     new = station.host.scrub(await _tried(agent, *found))
 
     def record(connection: Connection) -> None:
-        if outbox.update(connection, old, new) and new.state == "failed" and new.type == wording.ANSWER:
+        if outbox.update(connection, old, new) and new.state == "failed" and new.type == outbox.ANSWER:
             detail = f"Delivery {id} to {new.label} failed for good. {new.error}"
             facts = {"type": "delivery.failed", "run": new.run, "agent": new.agent, "delivery": id}
             notice = wording.linked(facts | {"detail": detail}, station.url)
@@ -93,8 +93,15 @@ async def retry(station: Station, old: Delivery) -> Delivery:
     return new
 
 
+async def dismiss(station: Station, old: Delivery) -> Delivery:
+    await station.database.write(lambda connection: outbox.dismiss(connection, id=old.id))
+    if (new := await find(station, old.id)).state != "dismissed":
+        raise Conflict(f"Delivery {old.id} was sent, so there is nothing to dismiss.")
+    return new
+
+
 def _targets(agent: Agent[Any], type: str) -> tuple[Target, ...]:
-    return agent.duties.deliver if type == wording.ANSWER else agent.duties.notify
+    return agent.duties.deliver if type == outbox.ANSWER else agent.duties.notify
 
 
 def _target(agent: Agent[Any], delivery: Delivery) -> Target | None:

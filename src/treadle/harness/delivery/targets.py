@@ -1,6 +1,8 @@
 """One attempt to send one message: to a webhook, a file, a command, or chat and email through Apprise."""
 
+import os
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, assert_never
@@ -65,7 +67,7 @@ async def send(target: Target, delivery: Delivery, body: bytes, folder: Path) ->
         case ToWebhook():
             await _post(target, delivery, body)
         case ToFile():
-            await in_thread(_write, _path(target, delivery), wording.text(body))
+            await in_thread(_write, _path(target, delivery), wording.text(body), delivery)
         case ToCommand():
             await _run(target, delivery, wording.text(body), folder)
         case ToApprise():
@@ -97,9 +99,16 @@ def _path(target: ToFile, delivery: Delivery) -> Path:
     return Path(re.sub(r"\{(\w+)\}", lambda name: values.get(name[1], name[0]), target.file))
 
 
-def _write(path: Path, text: str) -> None:
+def _write(path: Path, text: str, delivery: Delivery) -> None:
+    """A message that failed before goes beside a newer file, which may be the only copy of a later answer."""
+    late = delivery.error is not None
     try:
+        if late and path.is_file() and path.stat().st_mtime > delivery.created:
+            path = path.with_stem(f"{path.stem}.{delivery.id}")
         save(path, text.encode())
+        if late:  # so that a later answer that is late too replaces it
+            with suppress(OSError):
+                os.utime(path, (delivery.created, delivery.created))
     except (OSError, ValueError) as error:
         raise Undelivered(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from None
 

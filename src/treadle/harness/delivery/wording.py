@@ -9,8 +9,7 @@ from treadle.core.outcomes import Done, Outcome, Request, Waiting
 from treadle.core.text import shorten
 from treadle.core.words import pretty
 from treadle.harness import withholding
-
-ANSWER = "run.done"
+from treadle.stores.service.outbox import ANSWER
 
 _COMMANDS = {"question": "answer {} TEXT", "review": "review {} approve"}
 

@@ -35,3 +35,8 @@ async def start(visit: Visit) -> Response:
 async def retry(visit: Visit) -> Response:
     await visit.operations.retry(visit.path("delivery"))
     return visit.back("redeliver")
+
+
+async def dismiss(visit: Visit) -> Response:
+    await visit.operations.dismiss(visit.path("delivery"))
+    return visit.back("dismiss")

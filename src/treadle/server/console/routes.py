@@ -45,6 +45,7 @@ def routes() -> list[Route]:
         _route("GET /agents", agents.listing),
         _route("POST /agents/{agent}/start", agents.start),
         _route("POST /deliveries/{delivery}/retry", agents.retry),
+        _route("POST /deliveries/{delivery}/dismiss", agents.dismiss),
         _route("POST /sign-out", _sign_out),
         _route("POST /sign-in", _sign_in, public=True),
         _route("GET /static/{name}", _static, public=True),

@@ -33,6 +33,7 @@ _NOTICES = {
     "send": "Message sent. The agent hears it at its next turn.",
     "fork": "Forked. The original is untouched.",
     "redeliver": "The delivery will be tried again.",
+    "dismiss": "Dismissed. It will not be sent, and no longer keeps its run from being pruned.",
 }
 
 

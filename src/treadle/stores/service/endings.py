@@ -9,6 +9,7 @@ from typing import NamedTuple
 from treadle.core.events import Event, Forked, Stopped
 from treadle.core.summary import Summary
 from treadle.stores.database import Connection, marks
+from treadle.stores.service import outbox
 
 DAY = 86400
 
@@ -52,6 +53,13 @@ def settle(connection: Connection, ending: Ending) -> bool:
 
 
 def owed(connection: Connection, run: str) -> bool:
-    """Whether anything about this run is still to be sent."""
-    pending = "SELECT 1 FROM outbox WHERE run = ? AND state || '' = 'pending'"
-    return bool(connection.run(f"SELECT 1 FROM endings WHERE run = ? UNION {pending}", run, run))
+    """Whether anything about this run is still to be sent. A notice that failed for good is not."""
+    unsent = "state || '' = 'pending' OR (state || '' = 'failed' AND type = ?)"
+    sql = f"SELECT 1 FROM endings WHERE run = ? UNION SELECT 1 FROM outbox WHERE run = ? AND ({unsent})"
+    return bool(connection.run(sql, run, run, outbox.ANSWER))
+
+
+def dismiss(connection: Connection, run: str) -> int:
+    """Give up all that is still to follow from a run's outcomes. Returns how many things that was."""
+    unsettled = connection.run("DELETE FROM endings WHERE run = ? RETURNING 1", run)
+    return len(unsettled) + outbox.dismiss(connection, run=run)

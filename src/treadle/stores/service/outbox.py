@@ -1,4 +1,7 @@
-"""What must be sent about a run: its answer, or a notice. A row is "pending", then "sent" or "failed"."""
+"""What must be sent about a run: its answer, or a notice.
+
+A row is "pending", then "sent" or "failed". A person may retry it, or give it up as "dismissed".
+"""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -10,7 +13,8 @@ from treadle.stores import codec
 from treadle.stores.database import Connection, marks
 from treadle.stores.listing import bounded
 
-State = Literal["pending", "sent", "failed"]
+State = Literal["pending", "sent", "failed", "dismissed"]
+ANSWER = "run.done"  # the type that carries an answer; any other is a notice
 
 
 class Delivery(Struct, frozen=True):
@@ -19,7 +23,7 @@ class Delivery(Struct, frozen=True):
     id: str
     run: str
     agent: str
-    type: str  # "run.done" carries the answer; any other is a notice
+    type: str
     target: str  # a digest, because an address may hold a key
     place: int  # of the target in the agent's list
     label: str  # the target, fit to show
@@ -34,6 +38,7 @@ _SELECT = f"SELECT {', '.join(Delivery.__struct_fields__)} FROM outbox"
 
 
 def add(connection: Connection, delivery: Delivery, body: bytes) -> None:
+    _wait_for_prune(connection, delivery.run)
     row = (*astuple(delivery), codec.keep(connection, delivery.run, codec.pack(body)))
     connection.run(f"INSERT INTO outbox VALUES {marks(row)} ON CONFLICT DO NOTHING", *row)
 
@@ -45,6 +50,7 @@ def get(connection: Connection, id: str) -> tuple[Delivery, bytes] | None:
 
 def update(connection: Connection, old: Delivery, new: Delivery) -> bool:
     """False if someone else has changed the row since `old` was read."""
+    _wait_for_prune(connection, old.run)
     changed = connection.run(
         "UPDATE outbox SET target = ?, label = ?, due = ?, state = ?, attempts = ?, error = ?"
         " WHERE id = ? AND state = ? AND attempts = ? RETURNING 1",
@@ -52,6 +58,20 @@ def update(connection: Connection, old: Delivery, new: Delivery) -> bool:
         *(old.id, old.state, old.attempts),
     )
     return bool(changed)
+
+
+def _wait_for_prune(connection: Connection, run: str) -> None:
+    """Pruning locks the table of runs. Unless this waits for it, a message or its blob could be deleted."""
+    connection.run("UPDATE runs SET seq = seq WHERE id = ?", run)
+
+
+def dismiss(connection: Connection, *, id: str | None = None, run: str | None = None) -> int:
+    """Give up one message, or all of a run's, unless already sent. Returns how many that was."""
+    sql = (
+        "UPDATE outbox SET state = 'dismissed'"
+        " WHERE (id = ? OR run = ?) AND state || '' IN ('pending', 'failed') RETURNING 1"
+    )
+    return len(connection.run(sql, id, run))
 
 
 def due(connection: Connection, agent: str, before: float, limit: int) -> list[tuple[str, float]]:
