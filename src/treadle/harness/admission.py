@@ -22,9 +22,9 @@ from treadle.runtime.prompts import Prompt, content_of
 from treadle.stores import codec
 from treadle.stores.database import Connection
 from treadle.stores.journal import Entry
-from treadle.stores.service import arrivals
+from treadle.stores.service import arrivals, spend
 from treadle.stores.service.arrivals import Arrival
-from treadle.stores.service.endings import DAY
+from treadle.stores.service.spend import DAY
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ async def skip(station: Station, message: Message, why: str) -> None:
 
 def check_spend(connection: Connection, rate: Rate, agent: str) -> None:
     now = time.time()
-    if rate.daily_cost is not None and (spent := arrivals.spent(connection, agent, now)) >= rate.daily_cost:
+    if rate.daily_cost is not None and (spent := spend.today(connection, agent, now)) >= rate.daily_cost:
         raise Rejected(
             f"Agent {agent} has spent ${spent:g} of its daily_cost of ${rate.daily_cost:g}. "
             "That starts again at midnight UTC.",

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -16,7 +17,7 @@ from treadle.harness.errors import Unavailable
 from treadle.harness.following import Followers
 from treadle.harness.roster import Broken, Roster, Source
 from treadle.harness.station import Station
-from treadle.harness.work import engine
+from treadle.harness.work import engine, spending
 from treadle.harness.work.worker import Worker
 from treadle.runtime import launch
 from treadle.runtime.runs import Runs
@@ -51,6 +52,8 @@ class Harness:
         self._worker: Worker | None = None
         self._concurrency, self._drain, self._hurry = concurrency, drain, asyncio.Event()
         self.host.watchers += [self.followers.watch, self.station.metrics.watch]
+        self.host.equip = partial(self.station.metrics.equip, self.host.equip)
+        self.host.capped = partial(spending.capped, self.station)
         password = "" if self.store.files else urlsplit(self._engine or "").password or ""
         self.host.scrub.add([*self.tokens.secrets, password, unquote(password)])
         for agent in self.roster.agents.values():

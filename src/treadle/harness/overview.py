@@ -13,7 +13,7 @@ from treadle.harness.triggers.schedule import Upcoming
 from treadle.runtime.agent import Agent
 from treadle.runtime.duties import Cron, Hook, Rate, Trigger
 from treadle.stores.database import Connection
-from treadle.stores.service import arrivals, glances, outbox
+from treadle.stores.service import arrivals, glances, outbox, spend
 
 
 class AgentStatus(Struct, frozen=True):
@@ -62,7 +62,7 @@ def _status(connection: Connection, agent: Agent[Any]) -> AgentStatus:
         [*map(targets.label, duties.notify)],
         duties.rate,
         schedule.upcoming(connection, agent),
-        arrivals.spent(connection, agent.name, time.time()),
+        spend.today(connection, agent.name, time.time()),
         arrivals.unfinished(connection, agent.name),
         outbox.count(connection, agent.name, "pending"),
         outbox.count(connection, agent.name, "failed"),

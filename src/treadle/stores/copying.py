@@ -15,6 +15,7 @@ _PAGE = 200
 # What belongs to a run moves with it, in one transaction. The value is the column that names the run.
 _OF_A_RUN = {"runs": "id", "entries": "run", "blob_uses": "run", "mail": "run", "requests": "run"}
 _OF_A_RUN |= dict.fromkeys(["arrivals", "tended", "endings", "outbox"], "run")
+_LARGER_SPEND = "(agent, day) DO UPDATE SET cost = excluded.cost WHERE excluded.cost > spend.cost"
 
 
 class _Table(NamedTuple):
@@ -28,15 +29,17 @@ class _Table(NamedTuple):
         return f"SELECT {', '.join(columns)} FROM {self.name}"  # a lease means nothing in another store
 
     def insert(self, connection: Connection, rows: Sequence[Row]) -> None:
+        conflict = _LARGER_SPEND if self.name == "spend" else "DO NOTHING"
         connection.run_many(
-            f"INSERT INTO {self.name} VALUES {marks(self.columns)} ON CONFLICT DO NOTHING", rows
+            f"INSERT INTO {self.name} VALUES {marks(self.columns)} ON CONFLICT {conflict}", rows
         )
 
 
 async def copy_store(source: Location, target: Location) -> int:
     """Copy every table, and return how many runs were new to the target or further along than there.
 
-    Any other row that the target already has stays as it is, so a copy can be repeated.
+    A day's spend is the larger of the two. Any other row that the target already has stays as it is,
+    so a copy can be repeated.
     """
     origin, destination = open_store(source).database, open_store(target).database
     if origin is destination:

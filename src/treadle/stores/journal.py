@@ -13,7 +13,7 @@ from treadle.core.summary import Summary
 from treadle.stores import codec, requests
 from treadle.stores.codec import Packed
 from treadle.stores.database import Connection, Leases
-from treadle.stores.service import endings
+from treadle.stores.service import endings, spend
 
 RUNNING = "running"  # the outcome column of a run that has none
 
@@ -110,6 +110,7 @@ def _record(connection: Connection, run: str, length: int, entry: Entry, asking:
         connection.run("INSERT INTO entries VALUES (?, ?, ?, ?)", run, length, FORMAT, body)
     requests.follow(connection, entry.summary, entry.events, asking)
     endings.follow(connection, entry.summary, entry.events, length)
+    spend.follow(connection, entry.summary)
 
 
 def post(connection: Connection, letters: Mapping[str, Event]) -> dict[str, int]:

@@ -48,7 +48,7 @@ MIGRATIONS: list[tuple[str, ...]] = [
         "CREATE INDEX arrivals_by_agent ON arrivals (agent, at)",
         "CREATE INDEX arrivals_by_run ON arrivals (run)",
         "CREATE TABLE gates (agent {text} NOT NULL PRIMARY KEY)",  # rows to lock
-        # The runs that a service started, and how much of their cost is in `spend`.
+        # The runs that a service started or sent a message to, and how much of their cost is in `spend`.
         "CREATE TABLE tended (run {text} NOT NULL PRIMARY KEY, cost {real} NOT NULL)",
         """CREATE TABLE spend (
             agent {text} NOT NULL, day {int} NOT NULL, cost {real} NOT NULL, PRIMARY KEY (agent, day))""",

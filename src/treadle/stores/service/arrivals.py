@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from treadle.core.events import Event, Said
 from treadle.core.summary import Summary
-from treadle.stores import codec, journal
+from treadle.stores import codec, journal, listing
 from treadle.stores.database import Connection
-from treadle.stores.service.endings import DAY
+from treadle.stores.service import spend
 
 # `|| ''` keeps the planner off the index by agent, which holds every parked run too.
 _UNFINISHED = "runs.root IS NULL AND runs.outcome = 'running' AND runs.agent || '' = ?"
@@ -47,13 +47,14 @@ def known(connection: Connection, id: str) -> bool:
 
 def start(connection: Connection, entry: journal.Entry) -> bool:
     """Record a run whose outcomes a service will act on. False if it exists."""
-    inherited = entry.summary.usage.cost or 0.0  # by a fork, and so not spent again
-    connection.run("INSERT INTO tended VALUES (?, ?) ON CONFLICT DO NOTHING", entry.summary.run, inherited)
+    spend.track(connection, entry.summary)
     return journal.create(connection, entry, None)
 
 
 def add(connection: Connection, run: str, said: Said) -> None:
+    """The answer is at the service's cost, even in a run that it did not start."""
     journal.post(connection, {run: said})
+    spend.track(connection, listing.summary(connection, run))
 
 
 def nth_latest(connection: Connection, agent: str, since: float, skip: int) -> float | None:
@@ -66,15 +67,3 @@ def nth_latest(connection: Connection, agent: str, since: float, skip: int) -> f
 def unfinished(connection: Connection, agent: str) -> int:
     """Runs that are working, or waiting for a driver."""
     return int(connection.run(f"SELECT count(*) FROM runs WHERE {_UNFINISHED}", agent)[0][0])
-
-
-def spent(connection: Connection, agent: str, now: float) -> float:
-    """Today's cost, with what the runs that are under way have used since they last stopped."""
-    days = connection.run("SELECT cost FROM spend WHERE agent = ? AND day = ?", agent, int(now // DAY))
-    live = connection.run(
-        "SELECT summary, cost FROM runs CROSS JOIN tended"
-        f" WHERE {_UNFINISHED} AND token IS NOT NULL AND tended.run = runs.id",
-        agent,
-    )
-    more = [(codec.load(connection, body, Summary).usage.cost or 0) - counted for body, counted in live]
-    return round(float(sum(cost for (cost,) in days) + sum(max(each, 0) for each in more)), 9)

@@ -1,6 +1,6 @@
 """The outcomes of a service's runs. Each is noted in the transaction that records it, whoever the driver is.
 
-So no crash can come between an outcome and what must follow it: its delivery, its notice and its cost.
+So no crash can come between an outcome and what must follow it: its delivery or its notice.
 """
 
 from collections.abc import Sequence
@@ -9,9 +9,7 @@ from typing import NamedTuple
 from treadle.core.events import Event, Forked, Stopped
 from treadle.core.summary import Summary
 from treadle.stores.database import Connection, marks
-from treadle.stores.service import outbox
-
-DAY = 86400
+from treadle.stores.service import outbox, spend
 
 
 class Ending(NamedTuple):
@@ -28,17 +26,10 @@ def follow(connection: Connection, summary: Summary, events: Sequence[Event], le
     if forks := [seq for seq, event in enumerate(events, first) if isinstance(event, Forked)]:
         stops = [seq for seq in stops if seq > forks[-1]]  # the others were acted on in the original
     run, agent = summary.run, summary.agent
-    if not stops or not (tended := connection.run("SELECT cost FROM tended WHERE run = ?", run)):
-        return
-    connection.run_many(
-        "INSERT INTO endings VALUES (?, ?, ?, ?)", [(run, seq, agent, summary.updated) for seq in stops]
-    )
-    if (more := (summary.usage.cost or 0) - tended[0][0]) > 0:
-        connection.run("UPDATE tended SET cost = ? WHERE run = ?", summary.usage.cost, run)
-        connection.run(
-            "INSERT INTO spend VALUES (?, ?, ?)"
-            " ON CONFLICT (agent, day) DO UPDATE SET cost = spend.cost + excluded.cost",
-            *(agent, int(summary.updated // DAY), more),
+    # A run that only had a message through the service is tracked too, but has no trigger.
+    if stops and "trigger" in summary.labels and spend.counted(connection, run) is not None:
+        connection.run_many(
+            "INSERT INTO endings VALUES (?, ?, ?, ?)", [(run, seq, agent, summary.updated) for seq in stops]
         )
 
 
