@@ -5,7 +5,7 @@ from service.kit import front, start
 from support.journals import create, opening, park
 from support.service import TOKEN
 
-from treadle import Agent, NotFound, Runs
+from treadle import Agent, ConfigError, NotFound, Runs, Service
 
 TOKENS = {
     "ci": {"token": "token-of-ci", "scopes": ["start"]},
@@ -98,3 +98,11 @@ async def test_a_token_with_nearly_the_reviewers_name_cannot_settle_the_review(t
     for n, name in enumerate(names):
         response = await http.post(f"/api/inbox/{second.id}", json={"decision": "approve"}, headers=bearer(n))
         assert response.status_code == (200 if name == reviewer else 403)
+
+
+@pytest.mark.parametrize("name", ["key", "conversation"])
+async def test_a_name_that_is_not_unicode_does_not_reach_the_run_of_another(name):
+    service = Service(Agent())
+    await service.start("agent", "Go.", **{name: "jos?"})
+    with pytest.raises(ConfigError, match="valid Unicode"):
+        await service.start("agent", "Go.", **{name: "jos\udce9"})

@@ -26,6 +26,7 @@ from treadle.harness.roster import Broken
 from treadle.harness.triggers import events, payloads
 from treadle.harness.triggers.events import Fired
 from treadle.runtime.prompts import Prompt
+from treadle.stores import codec
 from treadle.stores.service import glances, outbox
 from treadle.stores.service.outbox import Delivery
 
@@ -57,7 +58,7 @@ class Operations:
 
     def run_of(self, agent: str, conversation: str) -> str:
         """The id that a conversation's run has, or will have. Each caller's conversations are its own."""
-        return derive_id(agent, "conversation", self.caller.name, conversation, length=16)
+        return derive_id(agent, "conversation", self.caller.name, _whole(conversation), length=16)
 
     async def send(self, run: str, prompt: Prompt, *, key: str | None = None) -> str:
         """Continue a finished run, or steer a live one."""
@@ -98,7 +99,7 @@ class Operations:
         """Each caller has keys of its own, so that none can reach another's runs by guessing."""
         if key is not None and not 0 < len(key) <= 255:
             raise ConfigError("An idempotency key has 1 to 255 characters.")
-        return f"{self.caller.name}\0{key or os.urandom(16).hex()}"
+        return f"{self.caller.name}\0{_whole(key) if key else os.urandom(16).hex()}"
 
     # Deciding and managing
 
@@ -254,6 +255,13 @@ class Operations:
         for scope in needed(root):
             self.caller.require(scope, root.agent)
         return summary, root
+
+
+def _whole(name: str) -> str:
+    """An id is derived from UTF-8, in which all lone surrogates would be the same character."""
+    if codec.encodable(text := str(name)) != text:
+        raise ConfigError(f"A key or a conversation must be valid Unicode, and {text[:100]!r} is not.")
+    return text
 
 
 async def _without_drafts(updates: Updates) -> Updates:
