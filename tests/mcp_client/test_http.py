@@ -9,7 +9,7 @@ from mcp_client.kit import opened, text, use
 
 from treadle.core.errors import ToolSourceError
 from treadle.core.messages import text_of
-from treadle.tools.mcp import oauth
+from treadle.tools.mcp import MCP, oauth
 
 
 class Remote:
@@ -73,7 +73,9 @@ class Remote:
 
     async def grant(self, request):
         self.grants.append((await request.post())["grant_type"])
-        return web.json_response({"access_token": self.token, "token_type": "Bearer", "refresh_token": "r"})
+        return web.json_response(
+            {"access_token": self.token, "token_type": "Bearer", "refresh_token": "refresh-1"}
+        )
 
 
 @pytest.fixture
@@ -168,3 +170,12 @@ async def test_a_token_from_a_sign_in_is_scrubbed_when_the_server_echoes_it(remo
     remote.token = "signed-in-token"
     async with opened({"s": remote.entry}, tmp_path) as box:
         assert await text(box, "s__act", header="authorization") == "Bearer [secret]"
+
+
+async def test_a_toolsets_secrets_follow_its_sign_ins(remote, person, tmp_path):
+    remote.token, toolset = "first-token", MCP({"s": remote.entry})
+    async with opened(toolset, tmp_path) as box:
+        assert set(toolset.secrets) >= {"first-token", "refresh-1"}
+        remote.token = "second-token"
+        await text(box, "s__act")
+        assert set(box.secrets) == set(toolset.secrets) >= {"first-token", "second-token", "refresh-1"}

@@ -3,12 +3,12 @@
 import math
 import os
 from ipaddress import ip_address
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 
 from treadle.core.errors import ConfigError
-from treadle.core.secrets import MARK, SECRET_NAME, SHORTEST
+from treadle.core.secrets import MARK, SHORTEST, secrets_of
 
 
 class Provider(Struct, frozen=True):
@@ -92,11 +92,7 @@ class Endpoint(Struct, frozen=True):
     @property
     def secrets(self) -> tuple[str, ...]:
         """The key, and any credentials in the address. A placeholder such as "none" is an ordinary word."""
-        parts = urlsplit(self.base)
-        fields = (field.partition("=") for field in parts.query.split("&"))
-        named = [value for name, _, value in fields if SECRET_NAME.search(name.replace("-", "_"))]
-        written = [parts.password or "", *named]
-        return tuple(each for each in (self.key, *written, *map(unquote, written)) if len(each) >= SHORTEST)
+        return tuple(each for each in (self.key, *secrets_of("base_url", self.base)) if len(each) >= SHORTEST)
 
     @property
     def at_home(self) -> bool:

@@ -6,7 +6,7 @@ from treadle.core import size
 from treadle.core.errors import ModelError
 from treadle.core.messages import Assistant, Reply, View
 from treadle.core.ports.model import Emit
-from treadle.core.secrets import MARK
+from treadle.core.secrets import MARK, without_cut
 from treadle.models.faults import NotServed
 from treadle.models.prices import Listing, look_up
 from treadle.models.providers import Endpoint
@@ -34,8 +34,8 @@ class Remote:
             return _counted(_within_limit(reply, view), view)
         except ModelError as error:
             message = f"{self.name}: {error}{self._advice(error)}"
-            for secret in self.secrets:  # servers quote a key that they reject
-                message = _without(secret, message)
+            for secret in self.secrets:  # servers quote a key that they reject, and we shorten what they say
+                message = without_cut(message.replace(secret, MARK), secret, 4)
             error.args = (message,)
             raise
 
@@ -54,14 +54,6 @@ class Remote:
         if error.fault == "rejected" and "stream_options" in str(error):
             return " To leave that field out, set settings: {extra: {stream_options: null}}."
         return ""
-
-
-def _without(secret: str, message: str) -> str:
-    """What a server said has been shortened, perhaps in the middle of the secret."""
-    message = message.replace(secret, MARK)
-    for length in range(len(secret) - 1, 3, -1):
-        message = message.replace(f"{secret[:length]}…", f"{MARK}…")
-    return message
 
 
 def _within_limit(reply: Reply, view: View) -> Reply:

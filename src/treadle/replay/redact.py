@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import Struct
 
 from treadle.core.errors import ConfigError
-from treadle.core.secrets import STRUCTURAL, Scrubber, secrets_in
+from treadle.core.secrets import STRUCTURAL, Scrubber, is_names, secrets_in
 
 T = TypeVar("T")
 
@@ -22,6 +23,8 @@ def is_redacted(text: str) -> bool:
 
 
 class Redactor(Scrubber):
+    """For what leaves the store. Nothing acts on its paths and names, so they are masked like any text."""
+
     def __init__(self, patterns: Patterns = ()) -> None:
         super().__init__(secrets_in(os.environ))
         self._patterns = [_compiled(each) for each in ([patterns] if isinstance(patterns, str) else patterns)]
@@ -39,12 +42,14 @@ class Redactor(Scrubber):
             return [self._json(each) for each in value]
         return super()._clean(value)
 
-    def _field(self, name: str, value: Any) -> Any:
-        if name in STRUCTURAL and isinstance(value, tuple):
-            return value
+    def _field(self, record: Struct, name: str, value: Any) -> Any:
+        if name == "source":  # it may name a server, but replay reads it, so no pattern applies
+            return self._masked(value)
+        if name in STRUCTURAL and is_names(value):
+            return super()._field(record, name, value)
         if name == "arguments" and isinstance(value, str):
             return self._arguments(value)
-        return self._json(value) if name == "output" else super()._field(name, value)
+        return self._json(value) if name == "output" else self._clean(value)
 
     def _json(self, value: Any) -> Any:
         """In JSON, a number can be a card's or a person's."""

@@ -3,6 +3,7 @@
 These are declarations. Checking them starts nothing, and only the harness acts on them.
 """
 
+import json
 import math
 import os
 import re
@@ -15,6 +16,7 @@ from msgspec.structs import asdict
 
 from treadle.core.errors import ConfigError
 from treadle.core.options import listed
+from treadle.core.secrets import looks_random, secrets_of
 from treadle.core.text import seconds, suggest
 from treadle.runtime.parts import record
 
@@ -153,9 +155,17 @@ class Duties(Struct, frozen=True):
 
     @property
     def secrets(self) -> list[str]:
-        holders = (*self.triggers, *self.deliver, *self.notify)
-        values = [getattr(each, name, None) for each in holders for name in ("secret", "apprise")]
-        return [value for value in values if value]
+        found: list[str | None] = []
+        for each in (*self.triggers, *self.deliver, *self.notify):
+            found += [getattr(each, name, None) for name in ("secret", "apprise")]
+            if isinstance(each, Hook | OnEvent):
+                found += secrets_of("filter", json.dumps(each.filter, default=str))
+            elif isinstance(each, ToCommand):
+                found += secrets_of("command", each.command)
+            elif isinstance(each, ToWebhook):  # a chat service puts its key in the path
+                path = urlsplit(each.webhook).path.split("/")
+                found += [*secrets_of("webhook", each.webhook), *filter(looks_random, path)]
+        return [secret for secret in found if secret]
 
 
 def duties_of(agent: "Agent[Any]") -> Duties:

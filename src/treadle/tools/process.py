@@ -6,11 +6,11 @@ import re
 import shutil
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, cast
 
-from treadle.core.secrets import URL_PASSWORD
+from treadle.core import secrets
 from treadle.tools.results import clean
 from treadle.tools.threads import in_thread
 
@@ -20,10 +20,9 @@ NOT_STARTED = 127
 # The watcher's pipe arrives as standard error. It has the group's id before the command starts.
 _ANNOUNCE = ("/bin/sh", "-c", 'echo $$ >&2; exec "$@" 2>&1', "sh")
 
-_SECRET_NAME = re.compile(
-    r"^(TREADLE|ANTHROPIC|OPENAI|AZURE_OPENAI|GEMINI|OPENROUTER)_"
-    r"|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|APIKEY|(TOKEN|(^|_)(KEY|PASS|PAT))S?($|_)|^OTEL_.*HEADERS$",
-    re.IGNORECASE,
+# Not all of these are secrets, but they lead a command to our store and to our models' accounts.
+_OUR_SETTINGS = re.compile(
+    r"(TREADLE|ANTHROPIC|OPENAI|AZURE_OPENAI|GEMINI|OPENROUTER)_|OTEL_.*HEADERS$", re.I
 )
 
 
@@ -42,7 +41,8 @@ async def run_command(
     command started is killed when it exits, times out or is cancelled.
     """
     argv = shell_argv(command) if isinstance(command, str) else command
-    capture = _Capture(limit)
+    known = _known_secrets(env or {})
+    capture = _Capture(limit, known)
     # Threads, because asyncio's own subprocesses can hang when a cancel lands while one is starting.
     with _watcher() as lifeline:
         try:
@@ -50,7 +50,7 @@ async def run_command(
                 [*_ANNOUNCE, *argv] if lifeline else argv,
                 bufsize=0,
                 cwd=cwd,
-                env=_environment() | dict(env or {}),
+                env=_environment(known) | dict(env or {}),
                 stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=lifeline or subprocess.STDOUT,
@@ -85,15 +85,20 @@ def shell_argv(command: str) -> list[str]:
     return ["/bin/sh", "-c", command] if os.name == "posix" else ["cmd", "/c", command]
 
 
-def secrets_of(name: str, value: str) -> list[str]:
-    """What is secret in one variable: all of it, the passwords of its URLs, or nothing."""
-    if name.startswith("GIT_CONFIG_KEY_"):  # names of settings, and git fails without them
-        return []
-    return [value] if _SECRET_NAME.search(name) else URL_PASSWORD.findall(value)
+secrets_of = secrets.secrets_of
 
 
-def _environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not secrets_of(name, value)}
+def _known_secrets(passed: Mapping[str, str]) -> list[str]:
+    run = secrets.current.get()
+    found = secrets.secrets_in({**os.environ, **passed})
+    return secrets.Scrubber([*found, *(run.given if run else ())]).secrets
+
+
+def _environment(known: Sequence[str]) -> dict[str, str]:
+    kept = secrets.without_secrets(os.environ, known)
+    if any(name.startswith(("GIT_CONFIG_KEY_", "GIT_CONFIG_VALUE_")) for name in os.environ.keys() - kept):
+        kept.pop("GIT_CONFIG_COUNT", None)  # git refuses to start with a gap in that list
+    return {name: value for name, value in kept.items() if not _OUR_SETTINGS.match(name)}
 
 
 @contextmanager
@@ -133,7 +138,8 @@ def _feed(process: "subprocess.Popen[bytes]", data: bytes | None) -> None:
 
 
 class _Capture:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, known: Sequence[str]) -> None:
+        self._known = [secret.encode() for secret in known]
         self._half = max(limit // 2, 1)
         self._head, self._tail = bytearray(), bytearray()
         self._size = 0
@@ -148,6 +154,15 @@ class _Capture:
                 del self._tail[: -self._half]
 
     def text(self) -> str:
-        dropped = self._size - len(self._head) - len(self._tail)
-        gap = f"\n[{dropped:,} bytes of output were dropped here.]\n".encode() if dropped else b""
-        return clean((self._head + gap + self._tail).decode("utf-8", "replace"))
+        head, tail, gap = self._head, self._tail, b""
+        if self._size > len(head) + len(tail):
+            # Half a secret would not be scrubbed, so it goes with what is dropped.
+            head = head[: len(head) - _longest(secrets.overlap(head, each) for each in self._known)]
+            tail = tail[_longest(secrets.overlap(each, tail) for each in self._known) :]
+            gap = f"\n[{self._size - len(head) - len(tail):,} bytes of output were dropped here.]\n".encode()
+        return clean((head + gap + tail).decode("utf-8", "replace"))
+
+
+def _longest(overlaps: Iterable[int]) -> int:
+    """Up to three bytes match by chance, and tell nothing."""
+    return max((length for length in overlaps if length > 3), default=0)

@@ -9,6 +9,7 @@ from typing import Annotated
 import anyio
 import uvicorn
 from mcp.server.mcpserver import Context, Elicit, Image, ListRoots, MCPServer, Resolve, Sample
+from mcp.shared.exceptions import MCPError
 from mcp_types import CreateMessageResult, ListRootsResult, SamplingMessage, TextContent, ToolAnnotations
 from pydantic import BaseModel
 
@@ -86,6 +87,14 @@ def die(path: str) -> str:
     with open(path, "a") as file:
         file.write("x")
     os._exit(1)
+
+
+@server.tool()
+def give_up(path: str, code: int) -> str:
+    """As a gateway does when the server behind it has gone quiet."""
+    with open(path, "a") as file:
+        file.write("x")
+    raise MCPError(code, "No word from upstream")
 
 
 @server.resource("note://today", description="Today's note")

@@ -81,6 +81,7 @@ async def _examine(agent: "Agent[Any]", parent: Driver | None) -> Findings:
             warnings.append(update.event.text)
 
     host = launch.host_for({"store": ":memory:", "watch": watch})
+    host.scrub.add(agent.secrets)
     driver = Driver(Journal.new(host, launch.started(agent, {})), agent, parent)
     agents = tree.agents(driver)
     named = next((each.parts.models for each in agents if each.parts.models), [default_model()])
@@ -93,6 +94,8 @@ async def _examine(agent: "Agent[Any]", parent: Driver | None) -> Findings:
             if isinstance(each, MCP):
                 offers += await (await stack.enter_async_context(each.hold(agent.workspace))).describe()
         boxes = [await stack.enter_async_context(each.open(site_of(driver))) for each in agent.parts.toolsets]
+        for holder in (router, *agent.parts.toolsets):  # some are known only once it is open
+            host.scrub.add(getattr(holder, "secrets", ()))
         setup = Equipment(driver, router, boxes).setup()
     await driver.journal.commit(release=True)
     limits = {name: most for name in options.LIMITS if (most := getattr(agent.limits, name)) is not None}
@@ -109,7 +112,7 @@ async def _examine(agent: "Agent[Any]", parent: Driver | None) -> Findings:
         tools,
         skills,
         host.scrub(offers),
-        warnings,
+        host.scrub(warnings),
         team,
     )
 

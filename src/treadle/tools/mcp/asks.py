@@ -9,11 +9,10 @@ import mcp_types as types
 from treadle.core.errors import ToolError
 from treadle.core.messages import Assistant, Message, Settings, Text, User, View
 from treadle.core.ports.tool import Context
-from treadle.tools.mcp import forms
+from treadle.tools.mcp import faults, forms
 from treadle.tools.mcp.callers import Callers
 from treadle.tools.mcp.content import content_of
 
-_REJECTED = -1  # the code that the specification gives a refused sampling request
 _STOPS = {"end": "endTurn", "truncated": "maxTokens"}
 
 
@@ -34,7 +33,7 @@ class Asks:
                 lambda ctx: ctx.sample(f"{self._server}__sampling", view)
             )
         except ToolError as error:
-            return types.ErrorData(code=_REJECTED, message=str(error))
+            return types.ErrorData(code=faults.REJECTED, message=str(error))
         text, stop = reply.text, _STOPS.get(reply.stop, reply.stop)
         for sequence in filter(None, params.stop_sequences or ()):
             if sequence in text:

@@ -11,6 +11,7 @@ from mcp import Client
 from treadle.core.errors import ConfigError, ToolSourceError
 from treadle.core.messages import Content, Text
 from treadle.core.ports.tool import Tool
+from treadle.core.secrets import Scrubber
 from treadle.core.text import suggest
 from treadle.tools.mcp import calls, names
 from treadle.tools.mcp.callers import Caller
@@ -29,7 +30,8 @@ _MAX_INSTRUCTIONS = 4000  # characters for each server
 class Box:
     def __init__(self, servers: Sequence[Server], workspace: Path, secrets: Sequence[str]) -> None:
         self.users = 0
-        self._links = [Link(server, workspace, secrets) for server in servers]
+        self._scrub = Scrubber(secrets)
+        self._links = [Link(server, workspace, self._scrub) for server in servers]
         self._listings: list[Listing] = []
         self._tools: tuple[Tool, ...] = ()
 
@@ -47,6 +49,11 @@ class Box:
     async def close(self) -> None:
         if tasks := [task for link in self._links for task in link.close()]:
             await asyncio.wait(tasks)
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """Those of the config, and the tokens of every sign-in so far. Any call may add one."""
+        return tuple(self._scrub.given)
 
     @property
     def tools(self) -> Sequence[Tool]:
@@ -126,7 +133,7 @@ async def _ask(link: Link, what: str, send: Callable[[Client], Awaitable[T]]) ->
     """A request outside any run, where no driver keeps the time."""
     try:
         async with asyncio.timeout(link.server.start_time):
-            return await link.request(Caller(f"/{what}", None), send)
+            return await link.request(Caller(f"/{what}", None, read_only=True), send)
     except TimeoutError:
         raise ToolSourceError(
             f"MCP server '{link.server.name}' gave no answer in {link.server.start_time:g} s."

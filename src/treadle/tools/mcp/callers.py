@@ -22,11 +22,12 @@ current: ContextVar["Caller | None"] = ContextVar("treadle_mcp_caller", default=
 class Caller:
     """One request to a server. With no context, as for a prompt, there is nobody to ask."""
 
-    def __init__(self, tool: str, ctx: Context | None) -> None:
-        self.tool, self.ctx = tool, ctx
+    def __init__(self, tool: str, ctx: Context | None, *, read_only: bool) -> None:
+        self.tool, self.ctx, self.read_only = tool, ctx, read_only
         self.run = ctx.run if ctx else ""
         self.active = False
         self.status = 0  # of its last HTTP POST
+        self.accepted = False  # one of its HTTP POSTs was
         self.fault: Exception | None = None  # ours, such as a failed journal write
         self._errands: set[asyncio.Task[object]] = set()
         self._one_at_a_time = asyncio.Lock()

@@ -8,9 +8,10 @@ import mcp_types as types
 from mcp import Client
 
 from treadle.core.errors import ConfigError, ToolSourceError
-from treadle.core.messages import Text, ToolSpec
+from treadle.core.messages import Text, ToolSpec, text_of
 from treadle.core.ports.tool import Arguments, Context, Output, Tool
 from treadle.core.text import shorten
+from treadle.tools.mcp import faults
 from treadle.tools.mcp.callers import Caller
 from treadle.tools.mcp.content import content_of, output_of
 from treadle.tools.mcp.link import Link, Lost
@@ -86,7 +87,7 @@ def tool_of(link: Link, name: str, tool: types.Tool, send: Send) -> Tool:
     async def call(arguments: Arguments, ctx: Context) -> Output:
         try:
             output = await link.request(
-                Caller(name, ctx), lambda client: send(client, tool.name, arguments, ctx)
+                Caller(name, ctx, read_only=read_only), lambda client: send(client, tool.name, arguments, ctx)
             )
         except ToolSourceError as error:
             return Output.of(clean(str(error)), "unknown" if isinstance(error, Lost) else "error")
@@ -104,6 +105,8 @@ async def _call_tool(client: Client, name: str, arguments: Arguments, ctx: Conte
 
     result = await client.call_tool(name, arguments, progress_callback=progress)
     output = output_of(result)
+    if result.is_error and faults.lacks_result(text_of(output.content)):
+        return Output((*output.content, Text("\nThe call may have had effects.")), "unknown")
     try:
         if not result.is_error:
             await client.session.validate_tool_result(name, result)

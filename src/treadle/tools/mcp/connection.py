@@ -172,7 +172,8 @@ class Connection:
             self._status = status
             if caller := callers.current.get():
                 caller.status = status
-            if transport == "sse" and status >= 400 and status not in (401, 403):
+                caller.accepted |= 200 <= status < 300
+            if transport == "sse" and not (200 <= status < 300 or status in (307, 308)):
                 self.close()  # that transport would leave the call waiting for ever
 
         def ended() -> None:

@@ -2,15 +2,16 @@
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from mcp import Client
-from mcp.shared.exceptions import MCPError, SessionNotFoundError
+from mcp.client.oauth import OAuthError
+from mcp.shared.exceptions import SessionNotFoundError
 
-from treadle.core.errors import ToolSourceError
+from treadle.core.errors import StoreError, ToolSourceError
 from treadle.core.secrets import Scrubber
 from treadle.core.text import suggest
 from treadle.tools.mcp import faults
@@ -31,7 +32,7 @@ class Lost(ToolSourceError):
 
 
 class Link:
-    def __init__(self, server: Server, workspace: Path, secrets: Sequence[str]) -> None:
+    def __init__(self, server: Server, workspace: Path, scrub: Scrubber) -> None:
         self.server = server
         self.listing = Listing()
         self.warnings: dict[str, None] = {}
@@ -39,7 +40,7 @@ class Link:
         self.way: Way = (server.transport, "legacy" if server.transport == "sse" else "auto")
         self._callers = Callers()
         self.asks = Asks(server.name, workspace, self._callers)
-        self.scrub = Scrubber(secrets)  # and the tokens of a sign-in, once they are used
+        self.scrub = scrub
         self._connection: Connection | None = None
         self._open: set[Connection] = set()
         self._closed = self._noisy = False
@@ -99,12 +100,15 @@ class Link:
                 try:
                     return await self._attempt(caller, send)
                 except ToolSourceError as error:
-                    if not isinstance(error.__cause__, SessionNotFoundError):
+                    if isinstance(error, Lost) or not isinstance(error.__cause__, SessionNotFoundError):
                         raise
                     return await self._attempt(caller, send)  # a restarted server turned it away unread
             finally:
-                if caller.fault:
+                if isinstance(caller.fault, StoreError):
                     raise caller.fault
+                if caller.fault:
+                    why = f"was left without an answer ({caller.fault!r}). The call may have had effects."
+                    raise Lost(self._say(why)) from caller.fault
 
     async def _attempt(self, caller: Caller, send: Callable[[Client], Awaitable[T]]) -> T:
         off_the_clock = caller.ctx.paused if caller.ctx else nullcontext
@@ -113,7 +117,7 @@ class Link:
             if self._strays - {caller.run}:
                 self._give_up(connection)
                 connection, client = await self.connect()
-        stalled_before = self._stalled
+        stalled_before, caller.status = self._stalled, 0
         try:
             with connection.held():
                 result = await send(client)
@@ -143,12 +147,13 @@ class Link:
 
     async def _failure(self, error: BaseException, caller: Caller, connection: Connection) -> ToolSourceError:
         why = faults.explain(error, caller.status)
-        if not faults.lost(error, caller.status):
-            # Servers that have forgotten a session do not all say so with a 404.
-            if faults.hung_up(error) or (caller.status in (400, 404) and not connection.modern):
-                connection.retire()
+        answered = faults.answered(error, caller.status)
+        # Servers that have forgotten a session do not all say so with a 404.
+        forgotten = caller.status in (400, 404) and not connection.modern
+        if forgotten or not (answered or isinstance(error, OAuthError)):
+            connection.retire()
+        if faults.never_ran(error, caller.status, caller.accepted) or (answered and caller.read_only):
             return ToolSourceError(self._say(f"failed: {why}."))
-        connection.retire()
         if connection.closing:  # for its exit code and last lines
             await asyncio.wait([connection.task], timeout=0.5)
         return Lost(self._say(f"gave no result: {why}. The call may have had effects.", connection))
@@ -169,7 +174,7 @@ class Link:
                     await client.list_tools()
                 alive = True
             except Exception as error:
-                alive = isinstance(error, MCPError) and not faults.lost(error, 0)
+                alive = faults.answered(error, 0)
             if stalled_before or not alive:
                 self._give_up(connection)
 

@@ -12,6 +12,7 @@ import httpx2
 import jwt
 from mcp.client import oauth as sdk
 
+from treadle.core.secrets import Scrubber, secrets_of
 from treadle.places import data_dir
 from treadle.tools.mcp.config import Server
 
@@ -27,18 +28,28 @@ def attended() -> bool:
 class _Tokens(sdk.FileOAuthStore):
     """A file that only the user can read, made at the first sign-in and not before."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, scrub: Scrubber) -> None:
         super().__init__(folder, encryption_key=None)
-        self._folder = folder
+        self._folder, self._scrub = folder, scrub
 
     async def get(self, key: sdk.StoreKey) -> str | None:
-        return await super().get(key) if self._folder.exists() else None
+        return self._noted(await super().get(key) if self._folder.exists() else None)
+
+    async def compare_and_set(
+        self, key: sdk.StoreKey, expected: str | None, value: str | None, ttl: int | None
+    ) -> bool:
+        return await super().compare_and_set(key, expected, self._noted(value), ttl)
+
+    def _noted(self, entry: str | None) -> str | None:
+        self._scrub.add(secrets_of("entry", entry or ""))
+        return entry
 
 
 def auth_for(
     server: Server,
     patience: Callable[[], AbstractContextManager[None]],
     http: Callable[[], httpx2.AsyncClient],
+    scrub: Scrubber,
 ) -> httpx2.Auth | None:
     """Nothing where the config has credentials of its own. Otherwise it waits for the server to ask."""
     if urlsplit(server.url).username or "authorization" in map(str.lower, server.headers):
@@ -56,7 +67,7 @@ def auth_for(
 
     app = sdk.OAuthApp(
         "Treadle",
-        store=_Tokens(data_dir() / "oauth"),
+        store=_Tokens(data_dir() / "oauth", scrub),
         authorization_handler=sign_in if attended() else None,
         client_metadata_url=server.oauth.get("client_metadata_url"),
         server_settings=settings,

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager
+from typing import Any
 
 import httpx2
 from mcp.client.sse import sse_client
@@ -22,21 +23,33 @@ async def streams(
     patience: Callable[[], AbstractContextManager[None]],
     scrub: Scrubber,
 ) -> AsyncIterator[Streams]:
-    """`posted` hears each POST's status, which the SDK drops, in the context of the call that sent it."""
+    """`posted` hears each POST's status, which the SDK drops, in the context of the call that sent it.
+
+    The status is 0 if no response came.
+    """
 
     async def note(response: httpx2.Response) -> None:
         scrub.add(response.request.headers.get("authorization", "").split()[-1:])
-        if response.request.method == "POST" and "json" in response.request.headers.get("content-type", ""):
-            posted(response.status_code)
+
+    class Client(httpx2.AsyncClient):
+        async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+            tell = posted if request.method == "POST" else lambda _: None
+            try:
+                response = await super().send(request, **options)
+            except httpx2.RequestError:
+                tell(0)
+                raise
+            tell(response.status_code)
+            return response
 
     # Slow to load, and a sign-in makes a client for each request.
     trust = await asyncio.to_thread(httpx2.create_ssl_context)
 
     def client(*_: object, **__: object) -> httpx2.AsyncClient:
-        return httpx2.AsyncClient(
+        return Client(
             headers=server.headers,
             verify=trust,
-            auth=oauth.auth_for(server, patience, lambda: httpx2.AsyncClient(verify=trust)),
+            auth=oauth.auth_for(server, patience, lambda: httpx2.AsyncClient(verify=trust), scrub),
             timeout=httpx2.Timeout(30, read=None),  # a call's deadline is the driver's business
             limits=httpx2.Limits(max_connections=None),
             event_hooks={"response": [note]},

@@ -42,7 +42,7 @@ class Child:
     def last_words(self) -> str:
         code = self._process and self._process.returncode
         lines = self._scrub(self._tail.decode("utf-8", "replace")).strip().splitlines()[-_TAIL_LINES:]
-        quoted = "".join(f"\n  {line[:500]}" for line in lines)
+        quoted = "".join(f"\n  {line[:500]}{'…' * (len(line) > 500)}" for line in lines)
         return (f" Its exit code was {code}." if code else "") + (quoted and f" Its last lines:{quoted}")
 
     def hurry(self) -> None:

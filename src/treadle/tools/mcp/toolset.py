@@ -37,9 +37,10 @@ class MCP:
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        """The tokens and passwords in the config, with today's environment filled in."""
-        workspaces = [workspace for _, workspace in list(self._boxes)] or [Path.cwd()]
-        return tuple(dict.fromkeys(s for path in workspaces for s in variables.secrets(self._servers, path)))
+        """The tokens and passwords in the config, and while it is open those of its sign-ins."""
+        if boxes := list(self._boxes.values()):
+            return tuple(dict.fromkeys(secret for box in boxes for secret in box.secrets))
+        return variables.secrets(self._servers, Path.cwd())
 
     def hold(self, workspace: str | os.PathLike[str] | None = None) -> AbstractAsyncContextManager["Box"]:
         """Keep the servers open for every run in this workspace. Each run is given their warnings."""

@@ -4,12 +4,11 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from urllib.parse import parse_qsl
 
 from msgspec.structs import replace
 
 from treadle.core.errors import ConfigError
-from treadle.core.secrets import SHORTEST, passwords_in
+from treadle.core.secrets import SHORTEST, secrets_of
 from treadle.tools.mcp.config import Input, Server, read
 
 _VARIABLE = re.compile(r"\$\{(?:(env|input):([\w.-]+)|([A-Za-z_]\w*|/))(?::-([^{}]*))?\}")
@@ -17,11 +16,6 @@ _ASSIGNMENT = re.compile(
     r"""^[ \t]*(?:export[ \t]+)?([\w.-]+)[ \t]*=[ \t]*(?:"((?:[^"\\]|\\.)*+)"|'([^']*+)'|(.*))""",
     re.MULTILINE,
 )
-_SECRET_NAME = re.compile(
-    r"(?:token|secret|passw(?:or)?d|passphrase|credentials?|cookie|authorization|apikey|key)(?![a-z])"
-    r"|(?<![a-z])(?:pat|pass|pwd|auth|bearer|sig)(?![a-z])"
-)
-_PLAIN_NAME = re.compile(r"(?:file|path|dir|url|uri|endpoint|host|type|mode|method|name|user|region|id)$")
 
 
 class _Expander:
@@ -70,8 +64,8 @@ class _Expander:
             # Editors read an unset ${env:X} as empty, and their files rely on it.
             problems = self.warnings if kind == "env" else self.faults
             problems.append(f"uses {match[0]}, which is not set. Set the environment variable {name}.")
-        elif declared.password or _is_secret(name, value):
-            self.secrets.append(value)
+        else:
+            self.secrets += [value] if declared.password else secrets_of(name, value)
         return value or ""
 
     def editor_value(self, name: str) -> str | None:
@@ -131,22 +125,9 @@ def secrets(servers: Iterable[Server], workspace: Path) -> tuple[str, ...]:
 def _secrets_in(server: Server) -> Iterator[str]:
     named = [*server.env.items(), *server.headers.items(), *server.oauth.items()]
     for before, arg in zip(("", *server.args), server.args, strict=False):
-        if pair := re.match(r"([\w-]+)(?:=|:\s*(?!//))(.+)", arg):  # --token=X, TOKEN=X, "Authorization: X"
+        if pair := re.match(r"([\w-]+)=(.+)", arg, re.DOTALL):  # its value goes on to the argument's end
             named.append((pair[1], pair[2]))
-        if before.startswith("-") and "=" not in before and not arg.startswith("-"):
-            named.append((before, arg))
-    for text in (server.url, *server.args, *server.env.values()):
-        yield from passwords_in(text)
-        if "://" in text:
-            named += parse_qsl(text.partition("?")[2])
-    for name, value in named:
-        if _is_secret(name, value):
-            yield re.sub(r"^(?:bearer|basic|token)(?: +|$)", "", value.strip(), flags=re.IGNORECASE)
-
-
-def _is_secret(name: str, value: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    if words in ("pwd", "oldpwd") or not _SECRET_NAME.search(words) or _PLAIN_NAME.search(words):
-        return False
-    # A base64 key may start with "/" too, so only a file that exists counts as a path.
-    return not os.path.exists(os.path.expanduser(value)) or os.sep not in value
+        is_value = before.startswith("-") and "=" not in before and not arg.startswith("-")
+        named.append((before if is_value else "", arg))
+    for name, value in (*named, ("url", server.url), ("command", server.command)):
+        yield from secrets_of(name, value)
