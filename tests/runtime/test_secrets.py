@@ -44,6 +44,8 @@ SECRET = [
     ("COSMOS_PRIMARY_KEY", KEY, [KEY], []),
     ("VAULT_SECRET_ID", "841771dc-11c9-bbc7-bcac-6a3945a69cd9", ["841771dc-11c9-bbc7-bcac-6a3945a69cd9"], []),
     ("API_KEY", "blue_harbour", ["blue_harbour"], []),
+    ("JWT_SECRET", "my.secret.key", ["my.secret.key"], []),
+    ("S3_KEY_PASSWORD", "blue-harbour", ["blue-harbour"], []),
     ("API_KEYS", "first-1234,second-5678", ["first-1234", "second-5678"], []),
     ("DEPLOY_KEY", PEM, LINES, [BEGIN, END, HEADER]),
     ("IDENTITY", PEM.replace("\n", "\\n"), LINES, [BEGIN, END]),
@@ -106,7 +108,7 @@ async def environment(folder):
     return dict(entry.split("=", 1) for entry in output.split("\\x00") if entry)
 
 
-@pytest.mark.parametrize(("name", "value", "masked", "kept"), SECRET)
+@pytest.mark.parametrize(("name", "value", "masked", "kept"), SECRET, ids=[row[0] for row in SECRET])
 async def test_a_secret_is_one_for_the_journal_the_shell_and_mcp(
     name, value, masked, kept, wire, tmp_path, monkeypatch
 ):

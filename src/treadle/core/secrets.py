@@ -37,19 +37,20 @@ _ABOUT = re.compile(
     r"|type|mode|method|format|algorithm|name|user|username|id|prefix|field|column|issuer|audience|scopes?"
     r"|ttl|timeout|expiry|lifetime|seconds|ms|limit|budget|count|length|size|version|policy)$"
     r"|\b(sort|sorting|order|group|partition|primary|foreign|unique|range|shard|row|index|lookup|join|dedupe?"
-    r"|cache|routing|idempotency|object|s 3|state|config|project|issue|translation) keys?\b|^(max|min|num) "
+    r"|cache|routing|idempotency|object|s 3|state|config|project|issue|translation) keys?( \d+)?$"
+    r"|^(max|min|num) .*tokens?$"
 )
 _SWITCH = re.compile(r"(?i)true|false|yes|no|on|off|none|null|[01]?")
 _PATH = re.compile(
     r"(~|\.\.?|/[A-Za-z.][a-z_.-]+\d*)/[\w./@ ~+-]*|[A-Za-z]:[\\/].*"
-    r"|[\w./~-]+\.(json|pem|key|p8|p12|pfx|ya?ml|txt)"
+    r"|[\w./~-]+\.(json|pem|p8|p12|pfx)|[\w.-]*/[\w./-]*\.(key|ya?ml|txt)"
 )
 
 # A web address may have a token in the user's place. Unlike most names, it is long or holds a digit.
 _NO_PASSWORD = r"(?::|:x-oauth-basic)?@(?![^/\s]*@)"
 _BEFORE_TOKEN = rf"(?i:https?)://(?=[^/\s:@]{{16}}|[^/\s:@]*\d)(?=[^/\s:@?#]{{8,}}{_NO_PASSWORD})"
 _PASSWORDS = (
-    re.compile(rf"(?:{_BEFORE_TOKEN}|://[^/\s:@]*:)([^/\s]+?){_NO_PASSWORD}"),
+    re.compile(rf"(?:{_BEFORE_TOKEN}|://[^/\s:@]*:(?!x-oauth-basic@))([^/\s]+?){_NO_PASSWORD}"),
     re.compile(r"^[\w.-]+:(\S+)@(?:tcp|unix)\("),  # Go's address of a MySQL server
     re.compile(r"^jdbc:oracle:\w+:\w+/(\S+)@"),
     re.compile(r"(?i)(?:^|[:=] *)bearer +([\w.~+/-]+=*)(?![\w.~+/-]| \w)"),
@@ -57,6 +58,7 @@ _PASSWORDS = (
 # `name=value` in a query, a connection string or a list of options, or `Name: value` on a line of its own.
 _SETTING = re.compile(r"(?<![\w.-])([\w.-]++) ?= ?(?![=$])|^[ \t]*+([\w.-]++):(?!//) *", re.MULTILINE)
 _VALUE = re.compile(r""""([^"]*)"|'([^']*)'|\{([^}]*)\}|((?:(?![&, ]\s?[\w.-]{1,40}=| -)[^;\r\n]){0,4096})""")
+_KEY_LINE = re.compile(r'(?!-----|\[|")[^\s=]*[^\s=:]=*')  # no BEGIN or END, heading, setting or sentence
 _CUT = re.compile(r"(?=…|\n\[)")  # how we end a text that we shorten: an ellipsis, or a note in brackets
 
 _encode = msgspec.json.Encoder().encode
@@ -147,11 +149,15 @@ def _within(text: str) -> Iterator[str]:
             yield from secrets_of(name, leaf)
         return
     yield from passwords_in(text)
-    for setting in _SETTING.finditer(text):
-        name = setting[1] or setting[2]
-        if _CREDENTIAL.search(words := _words(name)) or _SIGN_IN.search(words):
-            value = "".join(_VALUE.match(text, setting.end()).groups("")).strip()  # type: ignore[union-attr]
-            yield from (*_whole(name, value), *_whole(name, unquote(value)))
+    at = 0
+    while setting := _SETTING.search(text, at):
+        name, at = setting[1] or setting[2], setting.end()
+        words = _words(name)
+        if (_CREDENTIAL.search(words) or _SIGN_IN.search(words)) and (found := _VALUE.match(text, at)):
+            value = "".join(found.groups("")).strip()
+            if secrets := [*_whole(name, value), *_whole(name, unquote(value))]:
+                yield from secrets
+                at = found.end()
 
 
 def _leaves(text: str) -> list[tuple[str, str]]:
@@ -171,27 +177,22 @@ def _leaves(text: str) -> list[tuple[str, str]]:
 
 
 def _parts(secret: str) -> Iterator[str]:
-    """What is worth as much as the whole of a secret, and may be printed without the rest."""
-    yield from (part for part in _within(secret) if not _is_word(part))
-    if leaves := _leaves(secret):
-        yield from (leaf for key, leaf in leaves if (looks_random(leaf) and "@" not in leaf) or not key)
-    elif len(lines := re.split(r"\n|\\n", secret)) > 1:
-        for line in map(str.strip, lines):
-            # No BEGIN or END line, heading, setting or sentence.
-            if re.fullmatch(r"(?!-----|\[)[^\s=]*[^\s=:]=*", line) and not _is_word(line):
-                yield line
+    """Whatever in a secret is worth as much as the whole, and may be printed without the rest."""
+    unnamed = [leaf for key, leaf in _leaves(secret) if not key or (looks_random(leaf) and "@" not in leaf)]
+    for part in (secret, *_within(secret), *unnamed):
+        lines = map(str.strip, re.split(r"\n|\\n", part))
+        yield from (each for each in (part, *filter(_KEY_LINE.fullmatch, lines)) if not _is_word(each))
 
 
 @lru_cache(maxsize=4096)
 def _spellings(secret: str) -> frozenset[str]:
-    """A secret and its parts, also as JSON text and addresses escape them."""
-    found = set()
-    for part in {secret, *_parts(secret)}:
-        if len(part := _valid(part)) >= SHORTEST:
-            found |= {part, _encode(part)[1:-1].decode(), json.dumps(part)[1:-1], quote(part, safe="")}
-            if part != secret and len(part) < len(secret):
-                found |= _spellings(part)
-    return frozenset(found)
+    """A secret and its parts as they are, and as JSON text and addresses escape them."""
+    return frozenset(
+        spelling
+        for part in map(_valid, {secret, *_parts(secret)})
+        if len(part) >= SHORTEST
+        for spelling in (part, _encode(part)[1:-1].decode(), json.dumps(part)[1:-1], quote(part, safe=""))
+    )
 
 
 # A field's name says how it is scrubbed. One that is not listed here is free text.
