@@ -1,13 +1,17 @@
 """Permission rules: `TOOL`, `TOOL(pattern)` or `TOOL(parameter=pattern, …)`, where `*` matches any text."""
 
 import re
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, Literal
 
 import msgspec
 
 from treadle.core.errors import ConfigError
+from treadle.core.lookalikes import folded, items, plain, spellings, trimmed
 from treadle.core.messages import ToolSpec
 from treadle.core.ports.tool import Arguments, Subjects
 from treadle.core.record import Record
@@ -15,7 +19,18 @@ from treadle.core.record import Record
 Verdict = Literal["allow", "ask", "deny"]
 Ruling = tuple[Verdict, str]  # and what is behind it
 
-_RULE = re.compile(r"([^\s(),]+)\s*(?:\((.+)\))?", re.DOTALL)
+_RULE = re.compile(r"([^(\uff08\ufe59]+)(?:[(\uff08\ufe59](.+)[)\uff09\ufe5a])?", re.DOTALL)
+_COMPARISON = re.compile(
+    r"(\w+ ?=[^,]*, ?)*\w+ ?(=?[<>≤≥]=? ?[-$€£]?\d[\d.,]*|(!=|≠)[^,]+)(, ?\w+ ?[=<>!].*)?"
+)
+# A `?` or `[ab]` that touches other text, or a range. In `*[draft]*` and in a URL they are only text.
+_GLOB = re.compile(r"^(?!.*://).*?([^\s*?]\?|\?[^\s*?]|[^\s*]\[[^\s\[\]]+\]|\][^\s*]|\[[!^]?\w-\w)")
+_NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d[\d_]*)(\.\d*)?(e[-+]?\d{1,3})?")
+
+
+class SubjectsWithSynonyms(Subjects, frozen=True):
+    # Other ways to write a pattern, as `./docs/*` is `docs/*`. They hold for `allow`, unlike `readings`.
+    synonyms: Callable[[str], Sequence[str]] = lambda pattern: ()
 
 
 class Permissions(Record, frozen=True, forbid_unknown_fields=True):
@@ -37,20 +52,23 @@ class Permissions(Record, frozen=True, forbid_unknown_fields=True):
 @lru_cache(maxsize=4096)
 def parse(rule: str) -> tuple[str, str | None]:
     """The pattern for the tool's name, and the one for its arguments."""
-    found = _RULE.fullmatch(rule.strip()) if isinstance(rule, str) else None
-    if found is None or (found[2] is not None and not found[2].strip()):
+    found = _RULE.fullmatch(trimmed(rule)) if isinstance(rule, str) else None
+    name, pattern = (plain(trimmed(found[1])), found[2]) if found else ("", None)
+    if not re.fullmatch(r"[^ (),]+", name) or (pattern is not None and not plain(pattern)):
         raise ConfigError(
             f"{rule!r} is not a rule. Write a tool's name, or a name and a pattern: shell(git *)."
         )
-    if _runs_together(found[2] or ""):
+    if _runs_together(plain(pattern or "")):
         raise ConfigError(f"{rule!r} is several rules in one. Give each on its own, as items of a list.")
-    return found[1].lower(), found[2] and found[2].strip()
+    if _COMPARISON.fullmatch(plain(pattern or "")):
+        raise ConfigError(f"{rule!r} compares values, and a rule can only match text. Use a policy for this.")
+    return name.lower(), pattern and pattern.strip()
 
 
 def _runs_together(pattern: str) -> bool:
     """Read as one rule, `shell(rm *), shell(sudo *)` would match neither command."""
     depth = 0
-    for found in re.finditer(r"\(|\)([,; ][\w*, -]{1,200}\()?", pattern):
+    for found in re.finditer(r"""\(|\)(["']?[,; ][\w*, "'-]{1,200}\()?""", pattern):
         if found[1] and depth == 0:
             return True
         depth += 1 if found[0] == "(" else 0 if found[1] else -1
@@ -60,9 +78,7 @@ def _runs_together(pattern: str) -> bool:
 def names(rule: str, spec: ToolSpec) -> bool:
     """Whether the rule is about this tool."""
     name = parse(rule)[0]
-    return matches(name, spec.name.lower()) or (
-        bool(spec.full_name) and matches(name, spec.full_name.lower())
-    )
+    return any(_fits(name, plain(each).lower()) for each in (spec.name, spec.full_name) if each)
 
 
 def judge(
@@ -78,6 +94,11 @@ def judge(
             pattern = parse(rule)[1]
             if pattern is None or _touches(_conditions(pattern, spec), arguments, spec, subjects):
                 return verdict, f"the rule {verdict}: {rule}"
+            meant, unknown = _meant(pattern, spec)
+            if meant and _touches(meant, arguments, spec, subjects):
+                if not unknown:
+                    return verdict, f"the rule {verdict}: {rule}"
+                unclear = "ask", f"the rule {verdict}: {rule}, as {spec.name} has no parameter '{unknown}'"
             if subjects is not None and subjects.unclear:
                 unclear = "ask", f"the rule {verdict}: {rule}, as the call could not be fully read"
     if unclear is not None:
@@ -105,36 +126,99 @@ def matches(pattern: str, text: str) -> bool:
     return len(text) - position >= len(last) and text.endswith(last)
 
 
-Conditions = dict[str | None, str]  # a pattern for each named parameter, or under None for the main one
+def _fits(pattern: str, text: str) -> bool:
+    """As `matches`, and also with `?` and `[a-z]` as wildcards where they look like them."""
+    if matches(pattern, text):
+        return True
+    if not (("?" in pattern or "[" in pattern) and _GLOB.match(pattern)):
+        return False
+    glob = pattern.replace("[^", "[!")
+    return fnmatchcase(text, glob) or fnmatchcase(text, glob.removesuffix(" *"))
+
+
+Conditions = dict[str | None, list[str]]  # patterns for each named parameter, or under None for the main one
 
 
 def _conditions(pattern: str, spec: ToolSpec) -> Conditions:
     parameters = spec.parameters.get("properties", {})
-    conditions: Conditions = {}
+    conditions: dict[str | None, str] = {}
     key: str | None = None
     for piece in pattern.split(","):
         name, equals, value = piece.partition("=")
-        if equals and name.strip() in parameters:
-            key = name.strip()
+        if equals and (name := name.strip() if name.strip() in parameters else plain(name)) in parameters:
+            key = name
             conditions[key] = value.strip()
         else:
             conditions[key] = f"{conditions[key]},{piece}" if key in conditions else piece
-    return conditions
+    return {key: [each] for key, each in conditions.items()}
+
+
+def _meant(pattern: str, spec: ToolSpec) -> tuple[Conditions, str]:
+    """The conditions that `ammount=5`, `to: a; amount == 5` or `to=a, to=b` look like.
+
+    Also a name that is like no parameter's, if there is one. Its pattern is tried on every argument.
+    """
+    text, unknown = plain(pattern), ""
+    conditions: Conditions = {}
+    key: str | None = None
+    start = 0
+    for found in re.finditer(r"""(^| ?[,;] ?| and | )["']?([\w.-]+)["']? ?(==?|:) ?""", text):
+        separator, name, sign = found.groups()
+        parameter = _nearest(name, tuple(spec.parameters.get("properties", {})))
+        any_value = re.match(r"\**(,|$)", text[found.end() :])
+        if parameter is None:  # `CC=gcc`, `dd if=a` and `token=*` are text
+            if sign == ":" or separator == " " or name.isupper() or any_value:
+                continue
+            unknown = name
+        elif sign == ":" and any_value:
+            continue
+        if found.start():
+            conditions.setdefault(key, []).append(text[start : found.start()])
+        key, start = parameter, found.end()
+    if start:
+        conditions.setdefault(key, []).append(text[start:])
+    return conditions, unknown
+
+
+@lru_cache(maxsize=4096)
+def _nearest(name: str, parameters: tuple[str, ...]) -> str | None:
+    from difflib import get_close_matches
+
+    by_folded = {folded(each): each for each in parameters}
+    close = get_close_matches(folded(name), by_folded, n=1, cutoff=0.8)
+    return name if name in parameters else by_folded[close[0]] if close else None
 
 
 def _touches(conditions: Conditions, arguments: Arguments, spec: ToolSpec, subjects: Subjects | None) -> bool:
-    """For `deny` and `ask`, one value is enough, in any case of letters."""
-    for key, pattern in conditions.items():
-        patterns = [pattern]
+    """For `deny` and `ask`, one value is enough, and it need only look the same."""
+    for key, written in conditions.items():
+        patterns = [each for pattern in written for each in spellings(pattern)]
         if subjects is not None and key in (None, _main(spec)):
             texts = [*subjects.parts, *subjects.aliases]
-            patterns += subjects.readings(pattern) if subjects.readings else ()
+            patterns += [item for pattern in patterns for item in items(pattern)]
+            if subjects.readings:
+                patterns += [each for pattern in patterns for each in subjects.readings(pattern)]
         else:
             keys = [key] if key else [*arguments, *spec.parameters.get("properties", {})]
             texts = [text for each in keys for text in _texts(_value(each, arguments, spec))]
-        if not any(matches(each.lower(), text.lower()) for each in patterns for text in texts):
+            exact = {_canonical(pattern) for pattern in patterns if "*" not in pattern}
+            if exact and not exact.isdisjoint(map(_canonical, texts)):
+                continue
+        alike = set(map(folded, patterns))
+        if not (
+            any(matches(pattern.lower(), text.lower()) for pattern in written for text in texts)
+            or any(_fits(pattern, text) for text in map(folded, texts) for pattern in alike)
+        ):
             return False
     return True
+
+
+def _canonical(text: str) -> Decimal | str:
+    """The same for 1000, "1000.00" and "1,000", and for an account number with and without its spaces."""
+    text = folded(text).replace(" ", "")
+    if len(text) < 100 and _NUMBER.fullmatch(text):
+        return Decimal(re.sub("[,_]", "", text))
+    return "null" if text == "none" else text
 
 
 def _covering(rules: list[str], spec: ToolSpec, arguments: Arguments, subjects: Subjects | None) -> list[str]:
@@ -147,9 +231,13 @@ def _covering(rules: list[str], spec: ToolSpec, arguments: Arguments, subjects: 
     parts = subjects.parts if subjects is not None else list(_texts(_value(main, arguments, spec)))
 
     def covers(rule: str, part: str) -> bool:
-        for key, pattern in _conditions(parse(rule)[1] or "", spec).items():
+        for key, (pattern,) in _conditions(parse(rule)[1] or "", spec).items():
+            # An argument is taken as it is: one that only looks like what was allowed may be something else.
+            patterns = [pattern, *spellings(pattern), unicodedata.normalize("NFD", pattern)]
+            if isinstance(subjects, SubjectsWithSynonyms) and key in (None, main):
+                patterns += [each for pattern in spellings(pattern) for each in subjects.synonyms(pattern)]
             texts = [part] if key in (None, main) else list(_texts(_value(key, arguments, spec)))
-            if not texts or not all(matches(pattern, text) for text in texts):
+            if not texts or not all(any(matches(each, text) for each in patterns) for text in texts):
                 return False
         return True
 

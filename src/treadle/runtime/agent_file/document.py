@@ -15,8 +15,12 @@ LARGEST_FRONT_MATTER = 64_000
 DEEPEST = 20
 MOST_VALUES = 20_000  # aliases can make a small file stand for a huge one
 
-_OPENING = re.compile(r"\s*---[ \t]*(?:\n|\Z)")
-_CLOSING = re.compile(r"^(?:---|\.\.\.)[ \t]*$", re.MULTILINE)
+_UNSEEN = r"(?:[^\S\n]|[\u200b-\u200f\u2060\ufeff])"
+_OPENING = re.compile(rf"(?:\n|{_UNSEEN})*---{_UNSEEN}*(?:\n|\Z)")
+_CLOSING = re.compile(rf"^(?:---|\.\.\.){_UNSEEN}*$", re.MULTILINE)
+_RETYPED_OPENING = re.compile(
+    r"\s*-?[\u2013\u2014][-\u2013\u2014]*\s*\n(?:name|model|tools|permissions):", re.I
+)
 _REFERENCE = re.compile(r"\$?\$\{[^{}\n]*\}")
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^{}]*))?\}")
 # YAML gives meaning to the braces and colons of ${VAR:-x}, so they pass the parser in disguise.
@@ -33,9 +37,10 @@ class Document:
     values: dict[str, Any] = field(default_factory=dict)
     lines: dict[Keys, int] = field(default_factory=dict)
     named: bool = False  # its top keys are names that the user chose
+    rules: dict[str, int] = field(default_factory=dict)  # the line of each, as they have no keys
 
     def error(self, keys: Keys, error: ConfigError) -> ConfigError:
-        """`error` with its place: the innermost key that it quotes, or else `keys`."""
+        """`error` with its place: the rule, item or innermost key that it quotes, or else `keys`."""
         message = str(error)
         if message.startswith(f"{self.path}:"):
             return error
@@ -45,7 +50,14 @@ class Document:
             for path, line in self.lines.items()
             if quoted and path[: len(keys)] == keys and str(path[-1]).lower() == quoted[1].lower()
         )
-        line = next(below, None) or self.lines.get(keys)
+        rule = (line for text, line in self.rules.items() if message.startswith(f"{text!r} "))
+        item = re.search(r"`(\w+)\[(\d+)\]`", message)
+        line = (
+            next(rule, None)
+            or (item and self.lines.get((*keys, item[1], int(item[2]))))
+            or next(below, None)
+            or self.lines.get(keys)
+        )
         return ConfigError(f"{self.path}:{line}: {message}" if line else f"{self.path}: {message}")
 
 
@@ -67,6 +79,10 @@ def read(path: Path) -> Document:
     if (opening := _OPENING.match(text)) is None:
         if re.search(r"^[ \t]*---[ \t]*\n(?:name|model|tools|permissions):", text, re.MULTILINE | re.I):
             raise ConfigError(f"{path}:1: front matter must come first. Move this text below it.")
+        if _RETYPED_OPENING.match(text):
+            raise ConfigError(
+                f"{path}:1: front matter starts with three hyphens, '---', and not a long dash."
+            )
         return Document(path, text.strip())
     before = text.count("\n", 0, opening.end())
     if (closing := _CLOSING.search(text, opening.end())) is None:
@@ -149,6 +165,8 @@ def _value(node: Any, keys: Keys, document: Document, before: int) -> Any:
         limit = f"{DEEPEST} levels and {MOST_VALUES:,} values"
         raise ConfigError(f"{document.path}:{line}: the front matter may hold at most {limit}.")
     if node.id == "scalar":
+        if keys[:1] == ("permissions",):
+            document.rules.setdefault(expand(node.value.translate(_REVEAL), lenient=True), line)
         return _scalar(node)
     if node.id == "sequence":
         return [_value(item, (*keys, index), document, before) for index, item in enumerate(node.value)]
@@ -157,7 +175,8 @@ def _value(node: Any, keys: Keys, document: Document, before: int) -> Any:
         line = before + 1 + key_node.start_mark.line
         if key_node.id != "scalar":
             raise ConfigError(f"{document.path}:{line}: a key must be a word. Put quotes around this value.")
-        fixed = not keys and not document.named  # one of Treadle's own keys, in any spelling
+        # Treadle's own keys may have any spelling, so `Deny` and `deny` are one key.
+        fixed = keys in ((), ("permissions",)) and not document.named
         key = key_node.value.lower().replace("-", "_") if fixed else key_node.value.translate(_REVEAL)
         if key in mapping:
             first = document.lines[(*keys, key)]

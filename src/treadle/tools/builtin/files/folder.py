@@ -6,11 +6,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.core.errors import ToolError
+from treadle.core.lookalikes import folded, items, spellings
 from treadle.core.ports.tool import Subjects
+from treadle.core.rules import SubjectsWithSynonyms
 from treadle.core.text import shorten
 
 if TYPE_CHECKING:
@@ -33,9 +36,14 @@ class Folder:
         # Case is folded because a file system may ignore it.
         self._hidden = [os.path.join(os.path.realpath(path), "").casefold() for path in hidden]
         self._prefixes = (self._prefix, os.path.join(os.path.abspath(root), ""))
+        self._readings = cache(self._read)  # a search asks once for each file
+        globs = dict.fromkeys(each for glob in hide for each in _hide_spellings(glob))
         self._hide = [
             Glob(f"{self._from_root(glob)}/**" if "/" in glob.rstrip("/") else f"**/{glob}/**", fold=True)
-            for glob in hide
+            for glob in globs
+        ]
+        self._hide_absolute = [
+            Glob(f"{path}/**", fold=True) for glob in globs for path in self._leads_to(glob)
         ]
 
     def resolve(self, path: str) -> Path:
@@ -64,23 +72,49 @@ class Folder:
 
     def spellings(self, name: str, *others: str) -> Subjects:
         """For a relative name that is already resolved."""
-        return Subjects((name,), (self._prefix + name, *others), readings=self._readings)
+        aliases = (self._prefix + name, *others)
+        return SubjectsWithSynonyms((name,), aliases, readings=self._readings, synonyms=self._synonyms)
 
-    def _readings(self, pattern: str) -> list[str]:
+    def _read(self, pattern: str) -> list[str]:
         """As in .gitignore, a folder stands for all that is in it, and `**/` may be no folder at all."""
-        plain = self._from_root(pattern)
-        return [each + below for each in (plain, plain.replace("**/", "")) for below in ("", "/*")]
+        pattern = pattern.replace("\\", "/")
+        return [
+            each + below
+            for path in (self._from_root(pattern), *self._leads_to(pattern))
+            for each in (path, path.replace("**/", ""))
+            for below in ("", "/*")
+        ]
+
+    def _synonyms(self, pattern: str) -> list[str]:
+        """Here `/a` is not `a`, since a guess must not allow more."""
+        path = self._without_root(pattern).removeprefix("./")
+        path += "*" if path.endswith("/") else ""
+        return [path, path.replace("**/", "")]
 
     def _from_root(self, pattern: str) -> str:
         """`~/work/a`, `/home/me/work/a`, `/a` and `./a/` are all `a`."""
-        full = os.path.expanduser(pattern)
-        prefix = next((prefix for prefix in self._prefixes if full.startswith(prefix)), "")
-        return posixpath.normpath(full.removeprefix(prefix)).lstrip("/")
+        return posixpath.normpath(self._without_root(pattern)).lstrip("/")
+
+    def _without_root(self, pattern: str) -> str:
+        full = _with_home(pattern)
+        return full.removeprefix(next((prefix for prefix in self._prefixes if full.startswith(prefix)), ""))
+
+    def _leads_to(self, pattern: str) -> list[str]:
+        """The real path, for a pattern that goes through a link or starts above the root: `~/*/keys`."""
+        try:
+            real = os.path.realpath(self.root / _with_home(pattern))
+        except ValueError:  # no file can have this name
+            return []
+        # `/app` may be the folder `app`, and so does not stand for a workspace that is under /app.
+        too_wide = self.root.is_relative_to(real) and not re.match(r"[~$]|/[^/]+/[^/]", pattern)
+        return [] if too_wide or real == self._prefix + self._from_root(pattern) else [real]
 
     def hides(self, path: str) -> bool:
-        folded = (path + os.sep).casefold()
-        return any(folded.startswith(hidden) for hidden in self._hidden) or any(
-            glob.matches(self.relative(path)) for glob in self._hide
+        lowered = (path + os.sep).casefold()
+        return (
+            any(lowered.startswith(hidden) for hidden in self._hidden)
+            or any(glob.matches(self.relative(path)) for glob in self._hide)
+            or any(glob.matches(path.lstrip("/")) for glob in self._hide_absolute)
         )
 
     def entries(self, folder: str | Path) -> list[os.DirEntry[str]]:
@@ -110,6 +144,15 @@ class Folder:
                     elif entry.is_dir(follow_symlinks=False) and not _is_noise(entry, ignores):
                         below.append((entry.path, ignores))
             pending += reversed(below)
+
+
+def _with_home(pattern: str) -> str:
+    return os.path.expanduser(re.sub(r"^\$(HOME|\{HOME\})(?=/|$)", "~", pattern))
+
+
+def _hide_spellings(glob: str) -> list[str]:
+    found = [each.replace("\\", "/").replace("[^", "[!") for each in spellings(glob) if each]
+    return [glob, *found, *(item for each in found for item in items(each))]
 
 
 def _is_noise(entry: os.DirEntry[str], ignores: _Ignores) -> bool:
@@ -147,15 +190,15 @@ class Glob:
         self._fold = fold
         self._choices = [
             [
-                step
+                folded(step) if fold else step
                 for step in (choice if "/" in choice else f"**/{choice}").split("/")
                 if step not in ("", ".")
             ]
-            for choice in _expand(pattern.casefold() if fold else pattern)
+            for choice in _expand(pattern)
         ]
 
     def matches(self, path: str) -> bool:
-        names = (path.casefold() if self._fold else path).split("/")
+        names = [folded(name) if self._fold else name for name in path.split("/")]
         return any(_matches(steps, names) for steps in self._choices)
 
 
