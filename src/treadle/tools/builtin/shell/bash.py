@@ -1,20 +1,31 @@
 """What a command line would run and write, for permission rules.
 
-Parts are the commands as written and the files that are redirected to. Aliases are the same commands
-with quotes, paths and wrappers taken off. The grammar is not bash itself, so wherever the two may
-differ, or only running the line would tell, the line is unclear.
+Parts are the commands as written, those that `find` runs, and the files that are redirected to. Aliases
+are the same commands with quotes, paths and wrappers taken off. The grammar is not bash itself, so wherever
+the two may differ, or only running the line would tell, the line is unclear.
 """
 
 import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from treadle.core.ports.tool import Subjects
-from treadle.tools.builtin.shell.wrappers import Word, unwrapped
+from treadle.core.rules import SubjectsWithSynonyms, matches
+from treadle.tools.builtin.shell.programs import FIND_ACTIONS
+from treadle.tools.builtin.shell.wrappers import (
+    UNKNOWN,
+    Inner,
+    Word,
+    find_actions,
+    program,
+    setting,
+    unwrapped,
+)
 
 _BASH = Language(tree_sitter_bash.language())
 _MAX_BYTES = 50_000
@@ -26,6 +37,9 @@ _BLANK_IN_A_LINE = re.compile(rb"(?:[ \t]|(?<=[ \t])\\\n)*+")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 _ESCAPE = re.compile(r"\\([^\n])")
 _EXPANDS = re.compile(r"`|\$[({\[]|\\\n")
+_CLAUDE_SUFFIX = re.compile(r" ?: ?\*$")
+_FIND_ACTION = re.compile(rf""" (?:{"|".join(FIND_ACTIONS)}) (.+?)(?= (?:\\;|';'|";"|\+)|$)""")
+_RUNS_IN_A_SUBSCRIPT = re.compile(r"\w\[[^\[\]]*(\$\(|`)")
 _SIMPLE_EXPANSION = re.compile(r"\$\{#?(\w+|[@*?])((:?[-+?]|##?|%%?)[\w./*:@ -]*)?\}")
 
 
@@ -33,24 +47,38 @@ _SIMPLE_EXPANSION = re.compile(r"\$\{#?(\w+|[@*?])((:?[-+?]|##?|%%?)[\w./*:@ -]*
 class _Found:
     parts: list[str] = field(default_factory=list)
     aliases: list[str] = field(default_factory=list)
+    actions: list[str] = field(default_factory=list)  # the parts that `find` runs
+    written: set[str] = field(default_factory=set)  # the names of files
+    run: set[str] = field(default_factory=set)
     unclear: bool = False
     room: int = 5 * _MAX_BYTES  # bounds the work, since nested commands repeat each other's text
 
 
 def subjects_of(command: str) -> Subjects:
     found = _Found()
-    _read(command, found, 0)
+    _read(command, None, found, 0)
     parts = dict.fromkeys(found.parts or [command.strip()])
     aliases = dict.fromkeys(alias for alias in [*found.aliases, command.strip()] if alias not in parts)
-    return Subjects(tuple(parts), tuple(aliases), found.unclear, _readings)
+    unclear = found.unclear or bool(found.written & found.run)
+    synonyms = partial(_synonyms, found.actions)
+    return SubjectsWithSynonyms(tuple(parts), tuple(aliases), unclear, _readings, synonyms)
 
 
 def _readings(pattern: str) -> list[str]:
-    """`git push` covers the command with any arguments, and so does Claude's `git push:*`."""
-    return [f"{pattern.removesuffix(':*')} *"]
+    """`git push` covers the command with any arguments, however they are quoted."""
+    plain = _CLAUDE_SUFFIX.sub("", pattern)
+    unquoted = re.sub(r"""(['"])(\w[^'"]*)\1""", r"\2", plain)
+    return [f"{plain} *", f"{unquoted} *"]
 
 
-def _read(script: str, found: _Found, depth: int) -> None:
+def _synonyms(actions: list[str], pattern: str) -> list[str]:
+    """Claude's `git push:*` is `git push *`. A pattern that spells out what `find` runs covers that too."""
+    plain = _CLAUDE_SUFFIX.sub(" *", pattern)
+    spelt = _FIND_ACTION.findall(plain)
+    return [plain, *(action for action in actions if any(matches(each, action) for each in spelt))]
+
+
+def _read(script: str, stdin: Word | None, found: _Found, depth: int) -> None:
     # The grammar loses the dash of `python - <<EOF`. To bash, an escaped one is the same.
     source = re.sub(r"(?<= )-(?= +<<)", r"\\-", script).encode("utf-8", "replace")
     if depth > _MAX_DEPTH or len(source) > _MAX_BYTES:
@@ -59,39 +87,73 @@ def _read(script: str, found: _Found, depth: int) -> None:
     root = Parser(_BASH).parse(source).root_node
     edges = source[: root.start_byte], source[root.end_byte :]
     found.unclear |= root.has_error or bool(_CONTROL.search(script)) or not all(map(_BLANK.fullmatch, edges))
-    for node, parent in _walk(root):
+    for node, parent, given in _walk(root, stdin):
         found.unclear = found.unclear or _doubtful(node, source)
         parts = list(_parts(node, parent))
         (found.aliases if depth else found.parts).extend(parts)
+        found.actions += parts[1:]
+        found.written.update(posixpath.basename(part[2:]) for part in parts if part.startswith("> "))
         found.room -= 5 + sum(map(len, parts))
         if found.room < 0:
             found.unclear = True
             return
+        inner = Inner()
         if node.type == "command":
-            inner = unwrapped([_word(word) for word in _words(node, parent)])
-            found.aliases += inner.commands
-            found.unclear |= inner.unclear
-            found.room -= sum(map(len, inner.commands)) // 8
-            for nested in inner.scripts:
-                _read(nested, found, depth + 1)
+            words = [_word(word) for word in _words(node, parent)]
+            inner = unwrapped(words, given)
+            if words and program(words[0]) == "tee":
+                found.written.update(posixpath.basename(word.text) for word in words[1:])
+        elif node.type == "variable_assignment" and (value := node.child_by_field_name("value")):
+            setting(_text(node.child_by_field_name("name")), _word(value), inner)
+        found.aliases += inner.commands
+        found.run.update(map(posixpath.basename, inner.files))
+        found.unclear |= inner.unclear
+        found.room -= sum(map(len, inner.commands)) // 8
+        for nested in dict.fromkeys(inner.scripts):
+            _read(nested, given, found, depth + 1)
 
 
-def _walk(root: Node) -> Iterator[tuple[Node, Node]]:
-    pending = [(root, root)]
+def _walk(root: Node, stdin: Word | None) -> Iterator[tuple[Node, Node, Word | None]]:
+    """Each node, with its parent and its input."""
+    pending = [(root, root, stdin)]
     while pending:
-        node, parent = pending.pop()
-        yield node, parent
-        if node.type != "heredoc_redirect" or not _is_quoted(node):
-            pending += [(child, node) for child in reversed(node.children)]
-        else:
-            pending += [(child, node) for child in reversed(node.children) if child.type != "heredoc_body"]
+        node, parent, given = pending.pop()
+        given = _input(node) or given
+        yield node, parent, given
+        quoted, below = node.type == "heredoc_redirect" and _is_quoted(node), []
+        for child in node.children:
+            given = UNKNOWN if child.type in ("|", "|&", ">(") else given
+            if not (quoted and child.type == "heredoc_body"):
+                below.append((child, node, given))
+        pending += reversed(below)
+
+
+def _input(node: Node) -> Word | None:
+    """What `node` gives the commands in it to read, if it changes that."""
+    if node.type == "function_definition":
+        return UNKNOWN
+    inputs = []
+    for redirect in node.children:
+        if redirect.type == "heredoc_redirect":
+            body = next((child for child in redirect.children if child.type == "heredoc_body"), None)
+            inputs.append(Word(_text(body), _is_quoted(redirect)))
+        elif redirect.type == "herestring_redirect":
+            inputs.append(_word(redirect.children[-1]))
+        elif redirect.type == "file_redirect" and re.match(r"\d*<(?! */dev/null$)", _text(redirect)):
+            inputs.append(UNKNOWN)
+    return UNKNOWN if len(inputs) > 1 else next(iter(inputs), None)
 
 
 def _parts(node: Node, parent: Node) -> Iterator[str]:
+    """The node's own part, if it is one, and then those that it runs as `find`."""
     match node.type:
         case "command":
             settings = [child for child in node.children if child.type == "variable_assignment"]
-            yield " ".join(map(_text, [*settings, *_words(node, parent)])).replace(" \\-", " -")
+            words = _words(node, parent)
+            yield " ".join(map(_text, [*settings, *words])).replace(" \\-", " -")
+            if words and program(_word(words[0])) == "find":
+                for action in find_actions([_word(word) for word in words]):
+                    yield " ".join(map(_text, words[action]))
         case "declaration_command" | "unset_command" | "test_command":
             yield _text(node)
         case "variable_assignment" if parent.type not in ("command", "declaration_command"):
@@ -141,13 +203,21 @@ def _word(node: Node) -> Word:
             return Word(re.sub(r'\\([$`"\\])', r"\1", text[1:-1]), fixed)
         case "command_name" | "concatenation" if text != "{}":
             words = [_word(child) for child in node.children]
-            return Word("".join(word.text for word in words), all(word.fixed for word in words))
+            braces_expand = bool(re.search(r"\{(?!\})|,|\.\.", text))  # `{}` alone stays as it is
+            fixed = all(word.fixed or (word.text == "{" and not braces_expand) for word in words)
+            return Word("".join(word.text for word in words), fixed)
     return Word(text, text == "{}")
 
 
 def _doubtful(node: Node, source: bytes) -> bool:
     """Whether bash may read `node` otherwise, or run something in it that the tree does not show."""
+    # `printf -v`, `test -v`, `read` and `let` all run the command in a name such as 'a[$(rm x)]'.
+    quoted = node.type in ("raw_string", "string", "concatenation")
+    if quoted and _RUNS_IN_A_SUBSCRIPT.search(_word(node).text):
+        return True
     match node.type:
+        case "redirected_statement" if re.match(r"exec\s+\d*<", _text(node)):  # input for all that follows
+            return True
         case "comment":
             return source[node.start_byte - 1 : node.start_byte] not in b" \t\n;"
         case "raw_string" | "heredoc_start" | "heredoc_end":
