@@ -132,8 +132,9 @@ async def test_a_sandbox_that_is_unavailable_stops_the_run_from_starting(tmp_pat
         (tmp_path / "bwrap").write_text("#!/bin/sh\necho no namespaces; exit 1")
         (tmp_path / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
+    (work := tmp_path / "work").mkdir()
     with pytest.raises(ConfigError, match="no namespaces" if broken else "needs bubblewrap"):
-        async with opened(Shell(sandbox=True), tmp_path):
+        async with opened(Shell(sandbox=True), work):
             pass
 
 

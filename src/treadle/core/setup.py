@@ -43,6 +43,15 @@ class Offer(Record, frozen=True):
     tools: tuple[str, ...] = ()
 
 
+class Guards(Record, frozen=True):
+    """What bounds one agent, kept so that whoever resumes its run can be told what has loosened."""
+
+    agent: str
+    restrictions: tuple[str, ...] = ()  # as "deny: shell(rm *)"; looser when one is gone
+    grants: tuple[str, ...] = ()  # as "allow: edit_file"; looser when one is new
+    digests: dict[str, str] = {}  # noqa: RUF012 - of its policy, checks and code, by name
+
+
 class Setup(Record, frozen=True):
     models: tuple[str, ...] = ()
     instructions: str = ""
@@ -55,3 +64,4 @@ class Setup(Record, frozen=True):
     flow: Flow | None = None
     origin: Origin | None = None  # None for an agent that exists only in a program
     offers: tuple[Offer, ...] = ()
+    guards: tuple[Guards, ...] = ()  # its own and its team's; none for a member, as its parent has them

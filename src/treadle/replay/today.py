@@ -20,6 +20,7 @@ from treadle.replay.redact import Redactor, is_redacted
 from treadle.runtime import answers, tree
 from treadle.runtime.driver import Driver
 from treadle.runtime.equipment import Equipment, site_of, starts_nothing
+from treadle.runtime.gate import DEFINITION
 from treadle.tools.box import Box
 from treadle.tools.builtin.shell import Shell
 
@@ -96,7 +97,10 @@ class Today:
         return [_Model("recorded", recorded.window)]
 
     async def gate(self, call: Call, recorded: Ruling | None) -> Ruling:
-        today = await self.equipment.gate(call)
+        # Which files define the agent depends on the workspace as it was, so that part is as recorded.
+        today = await self.equipment.gate(call, protect=self._live)
+        if not self._live and isinstance(recorded, Gated) and recorded.by.startswith(DEFINITION):
+            return recorded if isinstance(today, Gated) and today.verdict != "deny" else today
         return recorded if recorded and not self._live and self._cannot_tell(call, recorded, today) else today
 
     def _cannot_tell(self, call: Call, recorded: Ruling, today: Ruling) -> bool:
@@ -138,7 +142,7 @@ class Today:
         if isinstance(review, answers.Review) and review.unless is not None:
             rest = review.matches is not None and answers.Review(review.matches)
             object.__setattr__(agent, "review", recorded.review or rest)
-        today = await answers.check(agent, text, self._workspace)
+        today = await answers.check(agent, text, Site(self._workspace, lambda _: None))
         return recorded if today.failure is None and from_done_when(recorded) else today
 
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Unpack
 
 from treadle.core.messages import Settings
@@ -26,6 +27,8 @@ from treadle.runtime.prompts import Prompt, content_of
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
+
+    from treadle.runtime.definition import Served
 
     T = TypeVar("T", default=str)
 else:
@@ -90,9 +93,13 @@ class Agent(Generic[T]):
 
     secrets: Sequence[str] = field(default=(), repr=False)  # values to keep out of journals and prompts
 
+    # The files that it was made from. A copy by `dataclasses.replace` keeps them.
+    _files: Sequence[Path] = field(default=(), repr=False)
+
     parts: Parts = field(init=False, repr=False)  # for the runtime: what the fields above stand for
     duties: Duties = field(init=False, repr=False)  # the same, for the service
     origin: Origin | None = field(init=False, repr=False, default=None)  # set by `load`
+    served: "Served | None" = field(init=False, repr=False, default=None)  # set by a service
 
     def __post_init__(self) -> None:
         for name, value in checked_fields(self).items():

@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -12,6 +11,7 @@ import msgspec
 from treadle.core.errors import ConfigError, ToolError
 from treadle.core.events import Checked
 from treadle.core.outcomes import Done, Outcome
+from treadle.core.ports.tool import Site
 from treadle.core.record import Record
 from treadle.tools.threads import in_thread
 
@@ -45,19 +45,25 @@ def instructions(agent: "Agent[Any]") -> str:
     return f"Your final answer must be JSON alone, with no other text, and must match this schema: {schema}"
 
 
-async def check(agent: "Agent[Any]", text: str, workspace: Path) -> Checked:
+def runs_commands(agent: "Agent[Any]") -> bool:
+    return isinstance(agent.done_when, str) or (
+        isinstance(agent.review, Review) and bool(agent.review.unless)
+    )
+
+
+async def check(agent: "Agent[Any]", text: str, site: Site) -> Checked:
     try:
         output, answer = parse(agent, text)
     except ToolError as error:
         return Checked(f"The answer does not match the output schema. {error}")
     seconds = agent.limits.tool_time
     if isinstance(agent.done_when, str):
-        failure = await _command(agent.done_when, text, workspace, seconds)
+        failure = await _command(agent.done_when, text, site, seconds)
     else:
         failure = agent.done_when and await _function(agent.done_when, answer, seconds)
     if failure:
         return Checked(failure)
-    return Checked(None, output, await _needs_review(agent, text, answer, workspace))
+    return Checked(None, output, await _needs_review(agent, text, answer, site))
 
 
 def parse(agent: "Agent[Any]", text: str) -> tuple[Any, Any]:
@@ -89,11 +95,14 @@ def typed(agent: "Agent[Any]", outcome: Outcome[Any]) -> Outcome[Any]:
         ) from None
 
 
-async def _command(command: str, text: str, workspace: Path, seconds: float | None) -> str | None:
-    from treadle.tools.process import run_command
+async def _command(command: str, text: str, site: Site, seconds: float | None) -> str | None:
+    from treadle.tools import sandbox
+    from treadle.tools.process import shell_argv
 
     try:
-        code, output = await run_command(command, workspace, seconds, stdin=text.encode(), limit=OUTPUT_SHOWN)
+        code, output = await sandbox.run(
+            site, shell_argv(command), seconds, stdin=text.encode(), limit=OUTPUT_SHOWN
+        )
     except (ToolError, OSError) as error:
         return f"The check `{command}` could not run: {error}"
     return None if code == 0 else f"The check `{command}` failed with exit code {code}:\n{output}".strip()
@@ -111,12 +120,12 @@ async def _function(function: Callable[..., Any], answer: Any, seconds: float | 
     return None if verdict else f"The check {name} failed: it returned {verdict!r}."
 
 
-async def _needs_review(agent: "Agent[Any]", text: str, answer: Any, workspace: Path) -> bool:
+async def _needs_review(agent: "Agent[Any]", text: str, answer: Any, site: Site) -> bool:
     review = agent.review
     if isinstance(review, Review):
         if review.matches is not None and re.search(review.matches, text):
             return True
-        return bool(review.unless and await _command(review.unless, text, workspace, agent.limits.tool_time))
+        return bool(review.unless and await _command(review.unless, text, site, agent.limits.tool_time))
     if not callable(review):
         return review in (True, "always")
     try:

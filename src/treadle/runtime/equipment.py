@@ -1,8 +1,10 @@
 """The real kit: an agent's model, tools and checks, opened for one driver."""
 
+import logging
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,12 +22,14 @@ from treadle.core.setup import Offer, Setup
 from treadle.core.text import suggest
 from treadle.models import Router, connect
 from treadle.places import data_dir
-from treadle.runtime import answers, gate, own_tools, tree
+from treadle.runtime import answers, definition, gate, guards, own_tools, sandboxes, tree
 from treadle.tools.search import defer
 
 if TYPE_CHECKING:
     from treadle.runtime.agent import Agent
     from treadle.runtime.driver import Driver
+
+log = logging.getLogger("treadle")
 
 
 @asynccontextmanager
@@ -45,7 +49,12 @@ async def equip(driver: "Driver") -> AsyncIterator["Equipment"]:
         for toolset in agent.parts.toolsets:
             boxes.append(await stack.enter_async_context(toolset.open(site_of(driver))))
             _keep_secrets(driver, toolset)  # some are known only once it has a workspace
-        yield Equipment(driver, router, boxes)
+        equipment = Equipment(driver, router, boxes)
+        for warning in guards.loosened(driver.state, equipment.setup()):
+            driver.journal.record(Noted("warning", warning))
+            if log.hasHandlers() or not driver.host.watchers:  # or a terminal would show it twice
+                log.warning("%s", warning)
+        yield equipment
 
 
 def _keep_secrets(driver: "Driver", *holders: object) -> None:
@@ -67,7 +76,15 @@ def site_of(driver: "Driver") -> Site:
         raise ConfigError(
             f"The workspace of run {driver.state.run}, {workspace}, is not a folder. Restore it."
         )
-    return Site(workspace, warn, (*driver.host.store.files, data_dir()), restricts)
+    return Site(
+        workspace,
+        warn,
+        (*driver.host.store.files, data_dir()),
+        restricts,
+        sandboxed=sandboxes.binds(driver),
+        shares_sandbox=sandboxes.shared(driver),
+        protected=partial(definition.definition_of, tree.agents(driver), workspace),
+    )
 
 
 def router_for(agents: Sequence["Agent[Any]"], recorded: Sequence[str] = ()) -> Router:
@@ -132,6 +149,7 @@ class Equipment:
             if tools.setdefault(tool.spec.name, tool) is not tool:
                 raise ConfigError(f"Agent {agent.name} has two tools named '{tool.spec.name}'. Rename one.")
         texts = [agent.instructions, *(box.instructions for box in self._boxes), answers.instructions(agent)]
+        is_member = len(self._agents) > 1 and agent in self._agents[1].parts.team
         setup = Setup(
             models=router.names if router else (),
             instructions="\n\n".join(filter(None, texts)),
@@ -148,6 +166,7 @@ class Equipment:
                 for toolset, box in zip(agent.parts.toolsets, self._boxes, strict=True)
                 if not starts_nothing(toolset)
             ),
+            guards=() if is_member else guards.guards_of(agent, Path(self._driver.state.start.workspace)),
         )
         # As it will read from the journal, so that an unchanged agent compares equal after a restart.
         return tools, msgspec.json.decode(msgspec.json.encode(self._driver.host.scrub(setup)), type=Setup)
@@ -156,8 +175,9 @@ class Equipment:
         assert self._router is not None  # a flow is never asked
         return await self._driver.trace.reply(self._router.reply, view, emit)
 
-    async def gate(self, call: Call) -> Gated | CallFinished:
-        return await gate.gate(self._agents, self._driver.state, call, self._tools.get(call.tool))
+    async def gate(self, call: Call, *, protect: bool = True) -> Gated | CallFinished:
+        tool = self._tools.get(call.tool)
+        return await gate.gate(self._agents, self._driver.state, call, tool, protect=protect)
 
     def timeout(self, call: Call) -> float | None:
         tool = self._tools.get(call.tool)
@@ -171,10 +191,17 @@ class Equipment:
             ruling = await self.gate(call)  # the rules may have changed since it first started
             if isinstance(ruling, Gated) and ruling.verdict == "deny":
                 return Output.of(f"{MAY_HAVE_RUN} It was not run again: denied by {ruling.by}.", "unknown")
+        await gate.confirm(self._agents, self._driver.state, call, tool)
         return await tool.call(arguments_of(call), context)
 
     async def check(self, text: str) -> Checked:
-        return await answers.check(self._agent, text, Path(self._driver.state.start.workspace))
+        driver = self._driver
+        site = Site(Path(driver.state.start.workspace), lambda warning: None)
+        if answers.runs_commands(self._agent) and site.workspace.is_dir():
+            site = site_of(driver)
+            sandboxed = site.sandboxed or site.shares_sandbox or await sandboxes.shared_so_far(driver)
+            site = msgspec.structs.replace(site, sandboxed=sandboxed)
+        return await answers.check(self._agent, text, site)
 
 
 def starts_nothing(toolset: Toolset) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.core.calls import arguments_of
@@ -12,6 +13,7 @@ from treadle.core.ports.tool import Arguments, Subjects, Tool
 from treadle.core.rules import Ruling, Verdict, judge
 from treadle.core.state import ASK_HUMAN, State
 from treadle.core.text import shorten, suggest
+from treadle.runtime import definition
 from treadle.tools.threads import in_thread
 
 if TYPE_CHECKING:
@@ -19,13 +21,15 @@ if TYPE_CHECKING:
 
 Policy = Callable[[str, Arguments], Verdict | Awaitable[Verdict | None] | None]
 
+DEFINITION = "the agent's definition"
+
 _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 
 
 async def gate(
-    agents: Sequence["Agent[Any]"], state: State, call: Call, tool: Tool | None
+    agents: Sequence["Agent[Any]"], state: State, call: Call, tool: Tool | None, *, protect: bool = True
 ) -> Gated | CallFinished:
-    """`agents` is the run's own, then its ancestors'."""
+    """`agents` is the run's own, then its ancestors'. Without `protect`, no file counts as defining them."""
     try:
         if tool is None:
             raise ToolError(_no_such_tool(call.tool, state))
@@ -36,10 +40,14 @@ async def gate(
             return Gated(call.id, "allow", "the harness")
         subjects = tool.subjects(arguments) if tool.subjects is not None else None
         verdict, by = await rule(agents, spec, arguments, subjects)
+        defining = await _defining(agents, state, tool, arguments) if protect and verdict != "deny" else None
+        if defining is not None:
+            verdict, by = "ask", defining
         if verdict != "ask":
             return Gated(call.id, verdict, by)
         person, granted = state.granted.get(spec.name, ("", None))
-        if granted is not None and granted == state.specs[spec.name] and not (subjects and subjects.unclear):
+        each_time = defining is not None or (subjects is not None and subjects.unclear)
+        if granted is not None and granted == state.specs[spec.name] and not each_time:
             return Gated(call.id, "allow", f"{person or 'a person'}, for the rest of this run")
         return Gated(call.id, "ask", by, await in_thread(tool.preview, arguments) if tool.preview else "")
     except ToolError as error:
@@ -48,6 +56,26 @@ async def gate(
         return CallFinished(
             call.id, (Text(f"The call did not run. {type(error).__name__}: {error}"),), "error"
         )
+
+
+async def confirm(agents: Sequence["Agent[Any]"], state: State, call: Call, tool: Tool) -> None:
+    """Raises `ToolError` if this call's path has come to lead to a defining file since it was gated."""
+    if tool.writes is not None:
+        defining = await _defining(agents, state, tool, arguments_of(call))
+        if defining is not None and defining != state.batch[call.id].by:
+            raise ToolError(
+                f"Nothing was written: approval is now required by {defining}. Call again to ask."
+            )
+
+
+async def _defining(
+    agents: Sequence["Agent[Any]"], state: State, tool: Tool, arguments: Arguments
+) -> str | None:
+    """An agent cannot change what defines it without a person, whatever its rules allow."""
+    if not definition.may_change_files(tool):
+        return None
+    name = await in_thread(definition.changed_by, agents, Path(state.start.workspace), tool, arguments)
+    return name and f"{DEFINITION}, which includes {name}"
 
 
 async def rule(

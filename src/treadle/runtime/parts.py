@@ -1,10 +1,12 @@
 """Check an agent's fields, and derive from them the parts that a driver uses. Nothing is started."""
 
+import inspect
 import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import msgspec
 
@@ -21,6 +23,7 @@ from treadle.runtime import own_tools
 from treadle.runtime.answers import Review
 from treadle.tools.builtin import BUILTINS, builtin
 from treadle.tools.python import as_tool, load_tools
+from treadle.tools.python.modules import is_installed
 from treadle.tools.shape import Shape, shape_of
 
 if TYPE_CHECKING:
@@ -39,6 +42,8 @@ class Parts(msgspec.Struct, frozen=True):
     shape: Shape[Any] | None
     team: tuple["Agent[Any]", ...]
     flow: Flow | None
+    files: tuple[Path, ...]  # that it was made from
+    sandboxed: bool  # it has a shell with a sandbox
 
 
 def checked_fields(agent: "Agent[Any]") -> dict[str, Any]:
@@ -58,7 +63,19 @@ def checked_fields(agent: "Agent[Any]") -> dict[str, Any]:
         "limits": limits(agent.limits),
         "review": review(agent.review),
         "secrets": listed(agent.secrets),
+        "_files": tuple(agent._files or _calling_file()),
     }
+
+
+def _calling_file() -> list[Path]:
+    """The program that is making an agent holds its rules."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith("<") and not is_installed(file):
+            return [Path(os.path.abspath(file))]
+        frame = frame.f_back
+    return []
 
 
 def _check_types(agent: "Agent[Any]") -> None:
@@ -86,6 +103,8 @@ def parts_of(agent: "Agent[Any]") -> Parts:
     if flow is not None and sources:
         raise ConfigError(f"Agent {agent.name} has no model to use tools. Give them to the agents in it.")
     output = dict(agent.output) if isinstance(agent.output, Mapping) else agent.output
+    named = [*filter(_is_file, listed(agent.tools))]
+    named += [os.path.expanduser(each) for each in listed(agent.mcp) if isinstance(each, str | os.PathLike)]
     return Parts(
         models=listed(agent.model),
         functions=tuple(source for source in sources if isinstance(source, Tool)),
@@ -94,6 +113,8 @@ def parts_of(agent: "Agent[Any]") -> Parts:
         shape=None if output in (None, str) else shape_of(output),
         team=team,
         flow=flow,
+        files=(*agent._files, *(Path(os.path.abspath(each)) for each in named)),
+        sandboxed=any(getattr(source, "sandbox", False) is True for source in sources),
     )
 
 
@@ -157,13 +178,17 @@ def tool_sources(entry: object) -> Sequence[Tool | Toolset]:
     """What one entry of `tools` stands for."""
     if isinstance(entry, Mapping):
         return [_named(str(name), options) for name, options in entry.items()]
-    if isinstance(entry, os.PathLike) or (isinstance(entry, str) and entry.lower().endswith(".py")):
+    if _is_file(entry):
         return load_tools(entry)
     if isinstance(entry, str):
         return [_named(entry, None)]
     if not callable(entry) and isinstance(entry, Toolset):
         return [entry]
     return [as_tool(entry)]  # type: ignore[arg-type]  # it says what is wrong with anything else
+
+
+def _is_file(entry: object) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(entry, os.PathLike) or (isinstance(entry, str) and entry.lower().endswith(".py"))
 
 
 def _named(name: str, options: Any) -> Tool | Toolset:

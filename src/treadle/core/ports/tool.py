@@ -78,9 +78,9 @@ class Context(Protocol):
 
 
 class Tool(Struct, frozen=True):
-    """`validate`, `subjects` and `preview` run before the gate and have no effects.
+    """All of its functions but `call` run before the gate and have no effects.
 
-    Any of the four may raise `ToolError`, which becomes the call's result.
+    Any of them may raise `ToolError`, which becomes the call's result.
     """
 
     spec: ToolSpec
@@ -89,6 +89,15 @@ class Tool(Struct, frozen=True):
     subjects: Callable[[Arguments], Subjects] | None = None
     preview: Callable[[Arguments], str] | None = None
     timeout: float | None = None  # in place of the agent's `tool_time`
+    writes: Callable[[Arguments], Path] | None = None  # the file that a call changes
+    mentions: Callable[[Arguments], Sequence[str]] | None = None  # paths that it may change, as a guess
+
+
+class Protected(Protocol):
+    """The files that define a run's agents."""
+
+    def present(self) -> list[Path]:
+        """Those that exist now, with the folders that are protected whole."""
 
 
 class Site(Struct, frozen=True):
@@ -99,6 +108,9 @@ class Site(Struct, frozen=True):
     hidden: tuple[Path, ...] = ()  # Treadle's own files, which no tool may touch
     # Whether a `deny` or `ask` rule covers a call, for a tool that would otherwise reveal the same thing.
     restricts: Callable[[ToolSpec, Arguments, Subjects], bool] | None = None
+    sandboxed: bool = False  # every command gets the sandbox
+    shares_sandbox: bool = False  # a sandboxed shell writes here, so scripts and checks get the sandbox
+    protected: Callable[[], Protected] | None = None
 
 
 class Toolbox(Protocol):

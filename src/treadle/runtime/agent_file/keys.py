@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,6 +27,11 @@ class Place:
 
     folder: Path
     load: Callable[[Path], Agent[Any]]
+    files: list[Path] = field(default_factory=list)  # those that define the agent, so far
+
+    def file(self, value: object) -> Path:
+        self.files.append(self.path(value))
+        return self.files[-1]
 
     def path(self, value: object) -> Path:
         return Path(os.path.abspath(self.folder / os.path.expanduser(_text(value, self))))
@@ -61,7 +66,7 @@ def _models(value: object, place: Place) -> list[str]:
 
 
 def _tools(value: object, place: Place) -> list[Any]:
-    entries = [place.path(each) if str(each).lower().endswith(".py") else each for each in _items(value)]
+    entries = [place.file(each) if str(each).lower().endswith(".py") else each for each in _items(value)]
     if wrong := [each for each in entries if not isinstance(each, str | dict | Path)]:
         raise ConfigError(f"{wrong[0]!r} is not a toolset's name or a .py file.")
     return [source for entry in entries for source in parts.tool_sources(entry)]
@@ -70,13 +75,14 @@ def _tools(value: object, place: Place) -> list[Any]:
 def _mcp(value: Any, place: Place) -> object:
     from treadle.tools.mcp import MCP
 
+    place.files.extend(place.path(each) for each in listed(value) if isinstance(each, str))
     return MCP(value, base=place.folder)
 
 
 def _function(value: object, place: Place) -> Callable[..., Any] | None:
     """`./file.py:name`, if that is how the value is written."""
     found = re.fullmatch(r"([^\s:]+\.py):(\w+)", value) if isinstance(value, str) else None
-    return found and load_function(place.path(found[1]), found[2])
+    return found and load_function(place.file(found[1]), found[2])
 
 
 def _policy(value: object, place: Place) -> Callable[..., Any]:
@@ -89,7 +95,7 @@ def _output(value: object, place: Place) -> object:
     if isinstance(value, str) and (kind := _function(value, place)) is not None:
         return kind
     if not isinstance(value, dict):
-        value = _schema(place.path(value))
+        value = _schema(place.file(value))
     shape_of(value)
     return value
 

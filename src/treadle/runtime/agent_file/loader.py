@@ -61,6 +61,7 @@ class _Loader:
         self.loading.append(source.path.resolve())
         fields = self.overridden(self.fields(source, options), options)
         self.loading.pop()
+        fields["_files"] += map(Path.absolute, _files(path, source.path))
         try:
             return Agent(**fields)
         except ConfigError as error:
@@ -93,7 +94,7 @@ class _Loader:
             written = document.expand(source.values.get("model"), lenient=True)
             if not same_provider(written, options["model"]):  # its key must not go to the file's host
                 fields.pop("base_url", None)
-        return fields | {"secrets": [*fields.get("secrets", ()), *secrets]}
+        return fields | {"secrets": [*fields.get("secrets", ()), *secrets], "_files": place.files}
 
     def overridden(self, fields: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
         """`allow` adds to the file's rules and `limits` to its limits. The others take the file's place."""
@@ -106,13 +107,19 @@ class _Loader:
                 fields["limits"] = parts.limits(asdict(fields.get("limits", Limits())) | value)
             else:
                 fields[key] = KEYS[key](value, place)
-        return fields
+        return fields | {"_files": [*fields.get("_files", ()), *place.files]}
 
 
 def _read(path: Path) -> Document:
     if path.is_dir():
         path = next((path / name for name in ("agent.md", "agent.json") if (path / name).exists()), path)
     return tiny_agents.read(path) if path.suffix.lower() == ".json" else document.read(path)
+
+
+def _files(named: Path, read: Path) -> list[Path]:
+    """The file that was read, and those that would be read with it or in its place."""
+    files = [read, named / "agent.md"] if named.is_dir() else [read]
+    return files + tiny_agents.prompts(read) if read.suffix.lower() == ".json" else files
 
 
 def _unknown(key: str) -> str:

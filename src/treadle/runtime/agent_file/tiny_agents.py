@@ -20,8 +20,14 @@ def read(path: Path) -> Document:
         values |= {"model": f"openai-chat:{model}", "base_url": _with_version(str(config["endpointUrl"]))}
     else:
         values["model"] = f"huggingface:{model}" + (f":{provider}" if provider not in (None, "auto") else "")
-    prompts = [path.with_name(name) for name in ("PROMPT.md", "AGENTS.md") if path.with_name(name).exists()]
-    return Document(path, read_text(prompts[0], "the prompt").strip() if prompts else "", values)
+    prompt = prompts(path)[-1]
+    return Document(path, read_text(prompt, "the prompt").strip() if prompt.exists() else "", values)
+
+
+def prompts(path: Path) -> list[Path]:
+    """Where the prompt is looked for, up to the first that exists."""
+    first = path.with_name("PROMPT.md")
+    return [first] if first.exists() else [first, path.with_name("AGENTS.md")]
 
 
 def _with_version(url: str) -> str:

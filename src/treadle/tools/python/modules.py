@@ -1,16 +1,20 @@
 """Import a user's Python file by its path, as it is on disk now."""
 
+import os
 import sys
 import threading
 import traceback
 import zlib
-from importlib import invalidate_caches
+from importlib import invalidate_caches, machinery
 from os import PathLike, fsencode
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 
 from treadle.core.errors import ConfigError
 from treadle.core.text import decode
+
+PACKAGE = str(Path(__file__).parents[2])
+_LIBRARIES = tuple(os.path.join(each, "") for each in (PACKAGE, os.path.dirname(os.__file__)))
 
 _lock = threading.RLock()  # `sys.path` and `sys.modules` belong to the whole process
 _loaded: dict[Path, tuple[bytes, ModuleType]] = {}
@@ -31,11 +35,53 @@ def load_module(path: str | PathLike[str]) -> ModuleType:
         return _loaded[file][1]
 
 
+def is_loaded(file: Path) -> bool:
+    return file.resolve() in _loaded
+
+
+def is_installed(path: str) -> bool:
+    """Whether this belongs to Python, Treadle or a library, and not to the user."""
+    path = os.path.join(path, "")
+    return path.startswith(_LIBRARIES) or f"site-packages{os.sep}" in path or f"dist-packages{os.sep}" in path
+
+
+def is_tool_folder(folder: str) -> bool:
+    """Whether this is on `sys.path` only for the files that were loaded from it."""
+    return isinstance(sys.path_importer_cache.get(folder), _SiblingFinder)
+
+
+class _SiblingFinder(machinery.FileFinder):
+    """Serves the user's own imports. Otherwise a file that a model wrote there under the name of a library,
+    or of one that a library merely tries, would be run."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(
+            folder,
+            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+            (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+        )
+
+    def find_spec(self, fullname: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code.co_filename.startswith("<frozen importlib._"):
+            frame = frame.f_back
+        importer = frame.f_code.co_filename if frame else ""
+        # The name that `import_module` is given comes from the user, as with Django's settings.
+        by_name = frame is not None and frame.f_globals.get("__name__") == "importlib"
+        library = importer.startswith("<frozen") or is_installed(importer)
+        if library and not by_name and "." not in fullname:
+            return None
+        return super().find_spec(fullname, target)
+
+
 def _execute(file: Path, source: bytes) -> ModuleType:
     module = ModuleType(f"treadle_{file.stem.replace('.', '_')}_{zlib.crc32(fsencode(file)):08x}")
     module.__file__ = str(file)
     sys.modules[module.__name__] = module  # dataclasses and type hints look it up
     before, folder, cached = set(sys.modules), str(file.parent), sys.dont_write_bytecode
+    if folder not in map(os.path.abspath, sys.path) and not is_installed(folder):
+        sys.path_importer_cache[folder] = _SiblingFinder(folder)
     sys.path.insert(0, folder)
     sys.dont_write_bytecode = True  # a .pyc file misses an edit of equal length within one second
     invalidate_caches()

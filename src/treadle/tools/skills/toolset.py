@@ -56,6 +56,7 @@ class Skills:
         if not skills:
             yield Box(())
             return
+        site = replace(site, sandboxed=site.sandboxed or site.shares_sandbox)
         await self.shell.check(site)
         lines = [f"- {skill.name}: {skill.description}" for skill in skills.values()]
         yield Box(_Tools(skills, self.shell, site).offered(), "\n".join([_INTRO, *lines]))

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from treadle.core.errors import ConfigError, ToolError
 from treadle.core.messages import Media
 from treadle.core.options import listed
@@ -50,10 +52,9 @@ class Files:
             for function in (files.read_file, files.list_files, files.glob_files, files.search_files)
         ]
         if not self.read_only:
-            tools += [
-                built_in(files.write_file, subjects=files.writes, preview=files.write_diff, parallel=False),
-                built_in(files.edit_file, subjects=files.writes, preview=files.edit_diff, parallel=False),
-            ]
+            for function, diff in ((files.write_file, files.write_diff), (files.edit_file, files.edit_diff)):
+                tool = built_in(function, subjects=files.writes, preview=diff, parallel=False)
+                tools.append(replace(tool, writes=files.target))
         yield Box(tools)
 
 
@@ -113,6 +114,9 @@ class _Tools:
     def writes(self, arguments: Arguments) -> Subjects:
         self._writable(arguments["path"])
         return self.reads(arguments)
+
+    def target(self, arguments: Arguments) -> Path:
+        return self._writable(arguments["path"])[0]
 
     def write_diff(self, arguments: Arguments) -> str:
         return overwritten(*self._writable(arguments["path"]), arguments["content"]).diff()

@@ -1,7 +1,6 @@
 """The `shell` toolset, and its sandbox."""
 
 import os
-import shutil
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -9,15 +8,17 @@ from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
-from treadle.core.errors import ConfigError
 from treadle.core.options import listed
 from treadle.core.ports.tool import Arguments, Output, Site, Subjects, Toolbox
+from treadle.tools import sandbox
 from treadle.tools.box import Box, built_in
-from treadle.tools.process import TIMED_OUT, run_command, secrets_of, shell_argv
+from treadle.tools.process import TIMED_OUT, secrets_of, shell_argv
 
 Seconds = Annotated[float, Meta(ge=0.1, le=86_400)]
 
+_SANDBOXED = "The shell has no network, and can write only in the workspace."
 _KILLED = (TIMED_OUT, 128 + 9, 128 + 15)  # a shell adds 128 to the number of SIGKILL or SIGTERM
 _CUT_SHORT = " The command was stopped before it finished. It may have had effects: check what it did."
 
@@ -52,32 +53,24 @@ class Shell:
             shell with no input, and background jobs end with it."""
             return await self.run(shell_argv(command), site, timeout)
 
-        note = "The shell has no network, and can write only in the workspace." if self.sandbox else ""
-        yield Box([built_in(shell, subjects=_subjects, parallel=False)], note)
+        mentions = None if self.sandbox or site.sandboxed else _mentions  # a sandbox protects files itself
+        tool = replace(built_in(shell, subjects=_subjects, parallel=False), mentions=mentions)
+        yield Box([tool], _SANDBOXED if self.sandbox else "")
 
     async def check(self, site: Site) -> None:
-        if not self.sandbox:
-            return
-        if not shutil.which("bwrap"):
-            raise ConfigError(
-                "The shell's sandbox needs bubblewrap, and `bwrap` is not on PATH. "
-                "Install it (Linux only: `apt install bubblewrap`), or turn `sandbox` off."
-            )
-        code, output = await run_command([*_bubblewrap(site, ()), "true"], site.workspace, 30)
-        if code:
-            raise ConfigError(
-                f"The shell's sandbox cannot start here ({output.strip()}). "
-                "Let bubblewrap create user namespaces, or turn `sandbox` off."
-            )
+        if self.sandbox or site.sandboxed:
+            await sandbox.check(site)
 
     async def run(
         self, argv: Sequence[str], site: Site, timeout: float, readable: Sequence[Path] = ()
     ) -> Output:
         """`readable` folders stay visible in the sandbox even if they are under /tmp."""
-        prefix = _bubblewrap(site, readable) if self.sandbox else []
-        code, output = await run_command([*prefix, *argv], site.workspace, timeout, env=self._passed())
+        site = replace(site, sandboxed=self.sandbox or site.sandboxed)
+        code, output = await sandbox.run(site, argv, timeout, readable=readable, env=self._passed())
         if code == 0:
             return Output.of(output or "(no output)")
+        if site.sandboxed and not self.sandbox:  # its instructions do not say so
+            output = f"{output.rstrip()}\n[{_SANDBOXED}]"
         killed = code in _KILLED
         text = f"{output.rstrip()}\n[Exit code {code}.{_CUT_SHORT if killed else ''}]".lstrip("\n")
         return Output.of(text, "unknown" if killed else "error")
@@ -89,16 +82,7 @@ def _subjects(arguments: Arguments) -> Subjects:
     return subjects_of(arguments["command"])
 
 
-def _bubblewrap(site: Site, readable: Sequence[Path]) -> list[str]:
-    """Later mounts cover earlier ones."""
-    workspace = os.path.realpath(site.workspace)
-    argv = ["bwrap", "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
-    argv += ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--ro-bind", "/proc/sys", "/proc/sys"]
-    for private in filter(os.path.isdir, ("/tmp", "/run")):  # where other programs keep their sockets
-        argv += ["--tmpfs", private]
-    for folder in readable:
-        argv += ["--ro-bind", str(folder), str(folder)]
-    argv += ["--bind", workspace, workspace]
-    for path in filter(os.path.exists, map(os.path.realpath, site.hidden)):
-        argv += ["--tmpfs", path] if os.path.isdir(path) else ["--ro-bind", os.devnull, path]
-    return [*argv, "--setenv", "TMPDIR", "/tmp", "--chdir", workspace, "--"]
+def _mentions(arguments: Arguments) -> list[str]:
+    from treadle.tools.builtin.shell.mentions import mentions
+
+    return mentions(arguments["command"])

@@ -1,0 +1,141 @@
+"""Record what bounds an agent, and say what is looser when its run goes on under another definition."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from msgspec.structs import asdict
+
+from treadle.core.calls import derive_id
+from treadle.core.options import listed
+from treadle.core.outcomes import Limited
+from treadle.core.rules import matches
+from treadle.core.secrets import Scrubber
+from treadle.core.setup import Guards, Setup
+from treadle.core.state import State
+from treadle.runtime.definition import programs_of, servers_of, source_of, with_teams
+from treadle.tools.python.modules import is_loaded
+
+if TYPE_CHECKING:
+    from treadle.runtime.agent import Agent
+
+SANDBOX = "sandbox: true"
+_ALWAYS = "review: always"
+
+# An agent never changes, and its files are described as they were when it first ran.
+_known: WeakKeyDictionary["Agent[Any]", tuple[Guards, ...]] = WeakKeyDictionary()
+
+
+def guards_of(agent: "Agent[Any]", workspace: Path) -> tuple[Guards, ...]:
+    """Its own, then those of the agents below it."""
+    if agent not in _known:
+        _known[agent] = tuple(
+            Guards(each.name, tuple(_restrictions(each)), tuple(_grants(each)), _digests(each, workspace))
+            for each in with_teams([agent])
+        )
+    return _known[agent]
+
+
+def loosened(state: State, today: Setup) -> Iterator[str]:
+    """A warning for each agent that may do more than the journal says. An older journal says nothing."""
+    recorded = list(state.setup.guards)
+    for new in today.guards:
+        if old := next((each for each in recorded if each.agent == new.agent), None):
+            recorded.remove(old)
+            changes = [*_changes(old, new), *(_raised(state, today) if new is today.guards[0] else ())]
+            if changes:
+                yield (
+                    f"Run {state.run} goes on, but agent {new.agent} may now do more than before: "
+                    f"{'; '.join(changes)}. If nobody meant that, cancel the run and check the agent's files."
+                )
+
+
+def _changes(old: Guards, new: Guards) -> Iterator[str]:
+    kept = [*new.restrictions, *(each.replace("deny: ", "ask: ", 1) for each in new.restrictions)]
+    yield from (f"'{each}' is gone" for each in old.restrictions if not _covered(each, kept))
+    yield from (f"'{each}' is new" for each in new.grants if not _covered(each, old.grants))
+    for name, digest in old.digests.items():
+        if new.digests.get(name) != digest and not (name == "review" and _ALWAYS in new.restrictions):
+            yield f"{name} has changed" if name in new.digests else f"{name} is gone"
+
+
+def _covered(entry: str, others: Iterable[str]) -> bool:
+    """`shell` and `shell(git *)` both cover `shell(git status)`."""
+    return any(matches(other, text) for other in others for text in (entry, entry.partition("(")[0]))
+
+
+def _raised(state: State, today: Setup) -> Iterator[str]:
+    """A limit that stopped the run, or that an option sets, was raised on purpose."""
+    if isinstance(state.prior, Limited) or state.setup.origin != today.origin:
+        return
+    for name, old in asdict(state.setup.limits).items():
+        if old is not None and ((new := getattr(today.limits, name)) is None or new > old):
+            yield f"the limit on {name} is {'gone' if new is None else 'higher'}"
+
+
+def _restrictions(agent: "Agent[Any]") -> Iterator[str]:
+    yield from (f"deny: {rule}" for rule in agent.parts.rules.deny)
+    yield from (f"ask: {rule}" for rule in agent.parts.rules.ask)
+    if agent.parts.sandboxed:
+        yield SANDBOX
+    if agent.review in (True, "always"):
+        yield _ALWAYS
+    yield from (f"hide: {glob}" for glob in _options(agent, "Files", "hide"))
+
+
+def _grants(agent: "Agent[Any]") -> Iterator[str]:
+    yield from (f"allow: {rule}" for rule in agent.parts.rules.allow)
+    yield from (f"tool: {tool.spec.name}" for tool in agent.parts.functions)
+    yield from (f"tools: {type(toolset).__name__.lower()}" for toolset in agent.parts.toolsets)
+    yield from (f"mcp: {server.name}" for server in servers_of(agent))
+    yield from (f"agent: {member.name}" for member in agent.parts.team)
+    yield from (f"env: {name}" for name in _options(agent, "Shell", "env"))
+    yield from (f"fetch: {host}" for host in _options(agent, "Fetch", "allow"))
+    if False in _options(agent, "Files", "read_only"):
+        yield "tool: write_file"
+
+
+def _options(agent: "Agent[Any]", kind: str, option: str) -> list[Any]:
+    """By the name of the class, so that no toolset is imported that the agent does not have."""
+    found = [each for each in agent.parts.toolsets if type(each).__name__ == kind]
+    return [value for toolset in found for value in listed(getattr(toolset, option, None))]
+
+
+def _digests(agent: "Agent[Any]", workspace: Path) -> dict[str, str]:
+    """Of code and commands, where nobody can tell whether a change is looser."""
+    review = None if isinstance(agent.review, bool | str) else agent.review
+    checks = {"policy": agent.policy, "done_when": agent.done_when, "review": review}
+    texts = {name: _text(check) for name, check in checks.items() if check is not None}
+    scrub = Scrubber(secret for each in agent.parts.toolsets for secret in getattr(each, "secrets", ()))
+    for server in servers_of(agent):
+        started = server.command, server.args, server.env, server.url, server.allowed_tools
+        texts[f"MCP server {server.name}"] = str(scrub(started))
+    # The program that makes an agent also holds its instructions, so only its checks are compared.
+    files = [file for check in checks.values() for file in source_of(check) if file not in agent.parts.files]
+    files += filter(is_loaded, agent.parts.files)
+    files += [file for file in programs_of(agent, workspace) if file.suffix == ".py"]
+    return {name: derive_id(text) for name, text in (texts | _sources(files)).items()}
+
+
+def _text(check: object) -> str:
+    if not callable(check):
+        return repr(check)
+    with suppress(OSError, TypeError, SyntaxError):
+        return inspect.getsource(check)
+    return str(getattr(check, "__qualname__", type(check).__qualname__))
+
+
+def _sources(files: list[Path]) -> dict[str, str]:
+    """By their names alone, so that moving the project changes nothing."""
+    if not files:
+        return {}
+    from treadle.tools.python.imports import imported, sources
+
+    texts: dict[str, str] = {}
+    for file in sorted(file for module in imported(files, ()) for file in sources(module)):
+        with suppress(OSError):
+            texts[file.name] = texts.get(file.name, "") + file.read_text("utf-8", "replace")
+    return texts
