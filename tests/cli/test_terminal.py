@@ -1,12 +1,15 @@
+import asyncio
 import json
 import os
 import stat
+import time
 from pathlib import Path
 
 import pytest
 from support.command import Terminal, treadle, until
-from support.wire import KEY, call, say
+from support.wire import KEY, call, calls, say
 
+from treadle import Runs
 from treadle.cli.terminal.asking import decision_in
 from treadle.places import data_dir
 
@@ -104,3 +107,79 @@ def test_a_reopened_chat_shows_where_it_was_and_asks_what_was_open(wire):
         assert terminal.exit_code() == 130
         assert terminal.echoes
     assert Path("sent.txt").read_text() == "ann\n"
+
+
+def two_letters(wire):
+    wire.add(calls(call("mail", to="ann"), call("mail", to="bob")), "Done.")
+
+
+def keep_typing(terminal, keys):
+    """For longer than the pause before a prompt, as a held key does."""
+    for _ in range(30):
+        terminal.type(keys)
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    "again",
+    [
+        pytest.param(lambda terminal: terminal.type("y\r"), id="twice"),
+        pytest.param(lambda terminal: keep_typing(terminal, "y\r"), id="held"),
+        pytest.param(lambda terminal: terminal.type("y\r" * 5000), id="pasted"),
+    ],
+)
+def test_keys_that_come_as_a_request_appears_do_not_settle_it(wire, again):
+    two_letters(wire)
+    with Terminal("run", "-a", "agent.md", "go") as terminal:
+        terminal.expect("Decision:")
+        terminal.type("y\ry\r")
+        terminal.expect("to: bob")
+        again(terminal)
+        terminal.expect("Keys pressed before the prompt are ignored.")
+        terminal.expect("Decision:")
+        terminal.type("n\r")
+        assert terminal.exit_code() == 0
+    assert Path("sent.txt").read_text() == "ann\n"
+
+
+def test_a_yes_for_a_request_that_a_colleague_settled_does_not_reach_the_next(wire):
+    two_letters(wire)
+    treadle("run", "-a", "agent.md", "go")
+    first = next(
+        each for each in json.loads(treadle("inbox", "--json").stdout) if each["arguments"]["to"] == "ann"
+    )
+    with Terminal("resume", first["run"]) as terminal:
+        terminal.expect("Decision:")
+        asyncio.run(Runs().approve(first["id"]))
+        terminal.expect("to: bob")
+        terminal.type("y\r")
+        terminal.expect("Decision:")
+        terminal.type("n\r")
+        assert terminal.exit_code() == 0
+    assert Path("sent.txt").read_text() == "ann\n"
+
+
+def test_the_rest_of_a_message_that_was_being_typed_is_not_an_answer(wire):
+    wire.add(call("hold"), call("ask_human", question="Which one?"), "Done.")
+    with Terminal("chat", "-a", "agent.md") as terminal:
+        terminal.expect(">")
+        terminal.type("go\r")
+        terminal.expect("… hold")
+        terminal.type("and after that, ")
+        Path("go").touch()
+        terminal.expect("╭ Question")
+        terminal.type("tidy up\r")
+        terminal.expect("Answer:")
+        terminal.type("The blue one\r")
+        terminal.expect("Done.")
+    assert "The blue one" in json.dumps(wire.requests[-1])
+    assert "tidy up" not in json.dumps(wire.requests)
+
+
+def test_ctrl_c_does_not_wait_for_the_prompt(wire):
+    two_letters(wire)
+    with Terminal("run", "-a", "agent.md", "go") as terminal:
+        terminal.expect("to: ann")
+        terminal.type(CTRL_C)
+        assert terminal.exit_code() == 130
+        assert terminal.echoes

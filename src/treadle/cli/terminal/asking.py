@@ -6,13 +6,17 @@ import sys
 from contextlib import suppress
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.input import create_input
-from prompt_toolkit.input.typeahead import clear_typeahead
+from prompt_toolkit.formatted_text import AnyFormattedText
+from prompt_toolkit.input import Input
+from prompt_toolkit.input.typeahead import get_typeahead
+from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import Output, create_output
 
 from treadle.cli.terminal import keyboard, output, requests
 from treadle.cli.terminal.ink import Line, Span, dim
 from treadle.core.outcomes import Decision, Request, RequestKind, Verb
+
+QUIET = 1.0  # seconds without a key, between a request and its prompt
 
 _YES, _NO = ("y", "yes", "approve"), ("n", "no", "deny", "reject")
 _KEYS: dict[RequestKind, dict[str, str]] = {
@@ -31,25 +35,28 @@ async def ask(request: Request) -> Decision | None:
     """None leaves the request open."""
     if request.reviewer not in (None, keyboard.user()):
         return None
-    session: PromptSession[str] = PromptSession(output=screen(), interrupt_exception=Interrupt)
-    _forget_typeahead()
     output.tell_lines([[], *requests.describe(request), [Span("│", "yellow")], *_choices(request)])
-    label = "Answer" if request.kind == "question" else "Decision"
-    while True:
-        try:
-            typed = await session.prompt_async(
-                [("ansiyellow", "╰ "), ("bold", f"{label}: ")], handle_sigint=False
-            )
-        except EOFError:
-            return None
-        except Interrupt:
-            signal.raise_signal(signal.SIGINT)
-            await asyncio.Event().wait()  # until the signal cancels the run
-        else:
-            if (decision := decision_in(typed, request.kind)) is not None:
-                output.tell_lines([[]])
-                return decision
-            output.tell(f"  Type {' or '.join(_KEYS[request.kind]) or 'an answer'}.", "dim")
+    try:
+        return await _decision_on(request.kind)
+    except EOFError:
+        return None
+    except Interrupt:
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.Event().wait()  # until the signal cancels the run
+        return None
+
+
+async def _decision_on(kind: RequestKind) -> Decision:
+    session: PromptSession[str] = PromptSession(output=screen(), interrupt_exception=Interrupt)
+    await _discard_early_keys(session.input)
+    prompt: AnyFormattedText = [
+        ("ansiyellow", "╰ "),
+        ("bold", "Answer: " if kind == "question" else "Decision: "),
+    ]
+    while (decision := decision_in(await session.prompt_async(prompt, handle_sigint=False), kind)) is None:
+        output.tell(f"  Type {' or '.join(_KEYS[kind]) or 'an answer'}.", "dim")
+    output.tell_lines([[]])
+    return decision
 
 
 def decision_in(typed: str, kind: RequestKind) -> Decision | None:
@@ -90,11 +97,24 @@ def _choices(request: Request) -> list[Line]:
     ]
 
 
-def _forget_typeahead() -> None:
-    """Keys pressed before a request was shown are not a decision on it."""
-    clear_typeahead(create_input())
-    with suppress(ImportError):
-        import termios
+async def _discard_early_keys(source: Input) -> None:
+    """Keys that were typed ahead, or are still coming, were not meant for a request that is only now shown.
 
-        with suppress(termios.error):
-            termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    Each one starts the wait again, so no held key, long paste or unfinished sentence outlasts it.
+    """
+    readable, told = asyncio.Event(), False
+    with source.raw_mode(), source.attach(readable.set):
+        while True:
+            pressed = [each.key for each in (*get_typeahead(source), *source.read_keys())]
+            if Keys.ControlC in pressed:
+                raise Interrupt
+            if source.closed:
+                raise EOFError
+            if pressed and not told:
+                output.tell_lines([[Span("│ Keys pressed before the prompt are ignored.", "yellow")]])
+                told = True
+            readable.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(readable.wait(), QUIET)
+            if not readable.is_set():
+                return
