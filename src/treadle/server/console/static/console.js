@@ -1,9 +1,10 @@
-// Every page works without this. It keeps pages fresh, streams replies, and adds shortcuts.
+// Every page works without this. It keeps pages fresh, guards decisions, streams replies, and adds shortcuts.
 // Text from a model only ever goes into textContent.
 "use strict";
 
 const root = document.documentElement;
 const POLL = 2000;
+const HOLD = 1000; // console.css has the same, for a page without this script
 const all = (selector) => [...document.querySelectorAll(selector)];
 const one = (selector) => document.querySelector(selector);
 
@@ -39,6 +40,79 @@ function tellTimes(within = document) {
   }
 }
 
+// Decisions. A request's buttons are off until it has been in view, in one place, for HOLD ms,
+// so that it cannot get a tap or a key that was meant for whatever was there before.
+
+const holds = new Map(); // by card: the button that had the focus
+const cards = () => all(".request:has(form)");
+const covered = () => one(":popover-open") !== null;
+
+function hold(card) {
+  const buttons = [...card.querySelectorAll("button")];
+  const latest = { focused: buttons.find((button) => button === document.activeElement) || holds.get(card)?.focused };
+  holds.set(card, latest);
+  for (const button of buttons) button.disabled = true;
+  // The time runs from the next frame, which is when the card is first seen.
+  requestAnimationFrame(() => setTimeout(() => {
+    if (holds.get(card) === latest && !document.hidden && !covered()) release(card);
+  }, HOLD));
+}
+
+function release(card) {
+  for (const button of card.querySelectorAll("button")) button.disabled = false;
+  if (document.activeElement === document.body) holds.get(card)?.focused?.focus({ preventScroll: true });
+  holds.delete(card);
+}
+
+function holdAll() {
+  cards().forEach(hold);
+}
+
+// Make a change to the page, and hold each card that it adds, moves or uncovers.
+function holdingMoved(change) {
+  const place = (card) => `${Math.round(card.querySelector("form").getBoundingClientRect().top)} ${covered()}`;
+  const before = new Map(cards().map((card) => [card, place(card)]));
+  change();
+  for (const card of cards()) if (before.get(card) !== place(card)) hold(card);
+}
+
+// The time starts again, so that no run of taps and no held key outlasts it.
+function refuse(card) {
+  card.querySelector(".early").textContent = "Too soon: this request is still undecided.";
+  hold(card);
+}
+
+addEventListener("pointerdown", ({ target }) => {
+  const card = target.closest(".request");
+  if (holds.has(card) && target.closest(".decide") && !target.closest("textarea, summary")) refuse(card);
+});
+
+addEventListener("keydown", ({ key, target }) => {
+  if ((key !== "Enter" && key !== " ") || !target.matches("body, :disabled")) return;
+  for (const [card, { focused }] of holds) if (focused) refuse(card);
+});
+
+// The page is shown again, or a part of it opens or closes. These do not all bubble.
+for (const type of ["pageshow", "hashchange", "visibilitychange", "toggle"]) addEventListener(type, holdAll, true);
+addEventListener("focus", holdAll);
+
+// Only the width, because a phone's height changes as it scrolls.
+let width = innerWidth;
+addEventListener("resize", () => {
+  if (width !== innerWidth) holdAll();
+  width = innerWidth;
+});
+
+addEventListener("submit", (event) => {
+  const form = event.target;
+  // A second tap on a decision would only be told that it was already decided.
+  if (form.method === "post" && event.timeStamp - form.sentAt < 2000) return event.preventDefault();
+  form.sentAt = event.timeStamp;
+  form.closest(".request")?.querySelector(".early").replaceChildren();
+  // Before the next page comes, a phone puts its keyboard away, which moves this one.
+  cards().filter((card) => !card.contains(form)).forEach(hold);
+});
+
 // Staying fresh
 
 // Make `old` like `next` in place, so that focus, typing and what was unfolded all stay.
@@ -47,9 +121,9 @@ function morph(old, next) {
     if (old.nodeValue !== next.nodeValue) old.nodeValue = next.nodeValue;
     return;
   }
-  if (old.matches("[data-stream], :popover-open") || old.isEqualNode(next)) return;
+  if (old.matches("[data-stream], .early, :popover-open") || old.isEqualNode(next)) return;
   for (const { name } of [...old.attributes]) {
-    if (name !== "open" && !next.hasAttribute(name)) old.removeAttribute(name);
+    if (name !== "open" && name !== "disabled" && !next.hasAttribute(name)) old.removeAttribute(name);
   }
   for (const { name, value } of next.attributes) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
@@ -72,19 +146,12 @@ function morph(old, next) {
 }
 
 function show(page) {
-  const cards = all(".request").map((card) => [card, card.offsetTop]);
   const following = one("#drafts") && scrollY > 0 && innerHeight + scrollY > root.scrollHeight - 80;
   tellTimes(page);
   for (const id of ["side", "main"]) morph(one(`#${id}`), page.getElementById(id));
   document.title = page.title;
   document.body.dataset.version = page.body.dataset.version;
   if (following) scrollTo(0, root.scrollHeight);
-  // A request that has just slid under the pointer must not get the tap that was meant for another.
-  for (const [card, top] of cards) {
-    if (card.offsetTop === top) continue;
-    card.classList.add("moved");
-    setTimeout(() => card.classList.remove("moved"), 700);
-  }
 }
 
 let timer, fetching = false, again = false;
@@ -99,9 +166,12 @@ async function refresh() {
   try {
     const response = await fetch(location.href, { headers: { "if-none-match": document.body.dataset.version } });
     if (response.status === 401) return location.reload();
-    if (response.ok) show(new DOMParser().parseFromString(await response.text(), "text/html"));
+    const page = response.ok && new DOMParser().parseFromString(await response.text(), "text/html");
+    holdingMoved(() => {
+      if (page) show(page);
+      for (const draft of replied) draft.remove();
+    });
     one("#lost").hidden = response.status < 500;
-    for (const draft of replied) draft.remove();
   } catch {
     one("#lost").hidden = false;
   }
@@ -121,7 +191,7 @@ function listen() {
   const drafts = document.hidden ? null : one("#drafts");
   if (drafts && !stream) {
     stream = new EventSource(drafts.dataset.stream);
-    stream.onmessage = ({ data }) => hear(...JSON.parse(data));
+    stream.onmessage = ({ data }) => holdingMoved(() => hear(...JSON.parse(data)));
   } else if (!drafts && stream) {
     stream.close();
     stream = null;
@@ -163,6 +233,8 @@ addEventListener("keydown", (event) => {
   const modified = event.ctrlKey || event.metaKey;
   previous = "";
   if (key === "Enter" && modified && target.matches("textarea:not([data-no-shortcut])")) {
+    // Whoever has written an answer in a card has read it.
+    if (target.value && target.closest(".request")) release(target.closest(".request"));
     return target.form?.querySelector(".primary")?.click();
   }
   if (modified || event.altKey || target.matches("input, textarea, select")) return;
@@ -177,13 +249,6 @@ addEventListener("keydown", (event) => {
 
 addEventListener("click", ({ target }) => target.closest("[data-theme-switch]") && switchTheme());
 
-// A second tap on a decision would only be told that it was already decided.
-addEventListener("submit", (event) => {
-  const form = event.target;
-  if (form.method === "post" && event.timeStamp - form.sentAt < 2000) event.preventDefault();
-  else form.sentAt = event.timeStamp;
-});
-
 addEventListener("DOMContentLoaded", () => {
   const address = new URL(location);
   if (address.searchParams.has("did")) {
@@ -192,7 +257,9 @@ addEventListener("DOMContentLoaded", () => {
   }
   if (!address.hash) one(`.turn[id$="-${Number(address.searchParams.get("turn"))}"]`)?.scrollIntoView();
   tellTimes();
-  setInterval(tellTimes, 20000);
+  setInterval(holdingMoved, 20000, tellTimes);
+  holdAll();
+  root.classList.add("holding");
   if (!document.body.dataset.version) return;
   listen();
   timer = setTimeout(refresh, 500);
