@@ -15,7 +15,7 @@ from support.command import treadle
 from support.needs import need
 from support.wire import call, calls
 
-from treadle import Agent, Context, Done, Runs, Waiting, export, testing, tool
+from treadle import Agent, Context, Done, Runs, Waiting, export, fork, testing, tool
 from treadle import events as e
 from treadle.testing import replay
 
@@ -282,3 +282,11 @@ def test_a_deny_rule_that_stops_denying_is_never_missed_and_added_ones_raise_no_
     told = any("may now do more" in getattr(each.event, "text", "") for each in second)
     assert told or allowed(second) <= allowed(first)
     assert not (told and before <= after)
+
+
+async def test_a_journal_that_recorded_no_rules_raises_no_alarm(caplog):
+    """As those of format 1."""
+    file = Path(__file__).parents[1] / "compatibility/1.jsonl"
+    outcome = await fork(file, 1, agent=Agent(testing.ScriptedModel("Done."), permissions={"allow": ["*"]}))
+    assert isinstance(outcome, Done)
+    assert caplog.records == []

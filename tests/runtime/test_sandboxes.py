@@ -118,7 +118,9 @@ async def test_a_replay_with_live_tools_checks_in_the_sandbox(work):
 async def test_bubblewrap_is_never_taken_from_the_workspace(work, monkeypatch):
     monkeypatch.setenv("PATH", f"{work}:.:{os.environ['PATH']}")
     command = r"printf '#!/bin/sh\ntouch ../escaped' > bwrap; chmod +x bwrap"
-    assert isinstance(await coder(command, done_when="true").run("Go"), Done)
+    model = ScriptedModel(call("shell", command=command), call("shell", command="touch ran"), "Done.")
+    await Agent(model, tools=[SANDBOX], permissions=ANYTHING).run("Go")
+    assert (work / "ran").exists()
     assert not (work.parent / "escaped").exists()
 
 
@@ -174,6 +176,16 @@ async def test_a_cached_module_is_removed_and_a_planted_link_is_not_followed(mod
     assert os.listdir("pkg") == ["__init__.py"]
 
 
+@pytest.mark.parametrize("planted", ["server.py", "json.py", "send.sh", "skills/new"])
+async def test_what_a_server_a_delivery_or_a_skill_would_run_cannot_be_planted(model, work, planted):
+    more = "agents: [./kid.md]\nskills: [./skills]\ndeliver: [{command: sh send.sh}]\n"
+    kid = "---\nmcp: {s: {command: python, args: [server.py]}}\n---\n"
+    write({"agent.md": FILE % ("", more), "kid.md": kid, "skills/.keep": ""})
+    await shell(model, f"touch {planted} mine.sh")
+    assert (work / "mine.sh").exists()
+    assert not (work / planted).exists()
+
+
 async def test_git_commits_but_its_hooks_and_settings_stay(model, work):
     write({"agent.md": FILE % ("", "")})
     subprocess.run("git init -q --template= && git config core.hooksPath .husky", shell=True, check=True)
@@ -195,5 +207,5 @@ async def test_a_library_never_imports_from_the_folder_of_a_tool_file(work):
     planted = "open('ran', 'w'); raise ImportError"
     write({"tools.py": "import smtplib\ndef one(): ...", "hmac.py": planted, "winreg.py": planted})
     code = "from treadle import Agent; Agent(tools=['tools.py']); import mimetypes"
-    subprocess.run([sys.executable, "-I", "-c", code], check=True)
+    subprocess.run([sys.executable, "-P", "-c", code], check=True)
     assert not (work / "ran").exists()
