@@ -1,10 +1,10 @@
-"""Treadle with its defaults, and `give_up`. Journals go to TREADLE_STORE."""
+"""Treadle with its defaults, `give_up`, and tools that may be repeated. Journals go to TREADLE_STORE."""
 
 from attempt import Attempt, Endpoint, main
 from task import INSTRUCTIONS, TURNS, Task
 from world import World
 
-from treadle import Agent, Done, Failed, Limits, Settings, Update, events
+from treadle import Agent, Done, Failed, Limits, Settings, Update, events, tool
 
 
 def attempt(task: Task, world: World, endpoint: Endpoint) -> Attempt:
@@ -15,7 +15,8 @@ def attempt(task: Task, world: World, endpoint: Endpoint) -> Attempt:
         context_window=endpoint.window,
         settings=Settings(max_tokens=endpoint.max_tokens, temperature=0),
         instructions=INSTRUCTIONS,
-        tools=[*world.tools(task.kit), "give_up"],
+        # A flaky tool fails before it changes anything, so a repeat needs no person.
+        tools=[*map(tool(idempotent=True), world.tools(task.kit)), "give_up"],
         skills=[task.skills] if task.skills else [],
         limits=Limits(turns=TURNS),
     )

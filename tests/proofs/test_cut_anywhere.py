@@ -61,7 +61,15 @@ ASK = {"ask": ["mail"]}
 BATCH = calls(
     call("pay", to="a"), call("read", page=1), call("mail", to="b"), call("pay", to="c"), thought="Hm."
 )
-WORK = [calls(call("pay", to="a"), call("mail", to="b")), say("Worked.")]
+
+
+def own_work(seen):
+    """No two runs make the same call, since the second might then be taken for a repeat."""
+    to = f"{seen.system.split()[2]} {seen.prompt}"
+    return calls(call("pay", to=to), call("mail", to=to))
+
+
+WORK = [own_work, say("Worked.")]
 
 # The agent, each agent's replies in order, and the outcome.
 SCENARIOS = {

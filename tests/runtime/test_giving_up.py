@@ -3,11 +3,12 @@
 import pytest
 from support.wire import MODELS, call, calls, error
 
-from treadle import Agent, Limits
+from treadle import Agent, Limits, tool
 
 QUIT = call("give_up", reason="No way.")
 
 
+@tool(idempotent=True)
 def find(name: str) -> str:
     """Find an order."""
     if name != "kettle":

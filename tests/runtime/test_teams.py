@@ -5,32 +5,10 @@ import threading
 from dataclasses import replace
 
 import pytest
+from runtime.kit import by_agent, dispatch, member, results
 from support.wire import call, calls, error, say
 
 from treadle import Agent, ConfigError, Context, Limits, Peers, Runs, tool
-
-
-def member(name, **options):
-    return Agent(name=name, instructions=name, **options)
-
-
-def by_agent(**scripts):
-    """Each agent's replies, by its turn. The last one repeats."""
-
-    def answer(seen):
-        script = scripts[seen.system.split()[0]]
-        reply = script[min(seen.turn, len(script)) - 1]
-        return reply(seen) if callable(reply) else reply
-
-    return answer
-
-
-def dispatch(name, task="Work."):
-    return call("dispatch_agent", agent=name, task=task)
-
-
-def results(seen):
-    return " | ".join(seen.results)
 
 
 async def test_children_start_fresh_run_in_parallel_and_return_only_their_answers(model, pay):

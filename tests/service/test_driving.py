@@ -1,13 +1,14 @@
 import asyncio
 import json
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 
 import pytest
 from fastapi import FastAPI
 from service.kit import client, front, listed, reaches, start, until, working
 from support.service import TOKEN
 
-from treadle import Agent, ConfigError, Rejected, Runs, Service, create_app, events, tool
+from treadle import Agent, ConfigError, Context, Rejected, Runs, Service, create_app, events, tool
 from treadle.runtime import launch
 
 pytestmark = pytest.mark.usefixtures("wire")
@@ -146,3 +147,40 @@ async def test_a_run_that_no_driver_survives_is_stopped():
     async with working(agent) as http:
         await reaches(http, run, "failed", reason="crash_loop")
     assert not entered.is_set()
+
+
+class Customer:
+    pass
+
+
+SHARED = Customer()
+
+
+@pytest.mark.parametrize(
+    ("own", "served", "instructions", "goes_on"),
+    [
+        ("ANN", "SERVICE", "Serve Ann.", False),
+        ("ANN", None, "Serve Ann.", False),
+        (Customer(), Customer(), "Serve Ann.", False),
+        (None, None, "Serve Ann. And Bob.", False),
+        (None, None, "", False),
+        ("ANN", "ANN", "Serve Ann.", True),
+        (SHARED, SHARED, "Serve Ann.", True),
+    ],
+)
+async def test_a_programs_run_is_driven_only_with_its_own_identity(own, served, instructions, goes_on):
+    seen = []
+
+    def refund(context: Context) -> str:
+        seen.append(context.deps)
+        return "Refunded."
+
+    agent = Agent(instructions="Serve Ann.", tools=[refund], permissions={"ask": ["refund"]})
+    parked = await agent.run("call refund", deps=own)
+    async with working(replace(agent, instructions=instructions), deps=served) as http:
+        await Runs().approve(parked.requests[0].id)
+        found = await reaches(http, parked.run, "done" if goes_on else "failed")
+    if not goes_on:
+        assert (seen, "agent.resume" in found["detail"]) == ([], True)
+        assert (await agent.resume(parked.run, deps=own)).name == "done"
+    assert seen == [own]

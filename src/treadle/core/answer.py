@@ -25,7 +25,7 @@ def settle(state: State, text: str, corrections: int = CORRECTIONS) -> Step:
 
 def _review(state: State, text: str) -> Step | None:
     if state.review is None:
-        return people.request(state, "review", text=text)
+        return people.request(state, "review", text=text, reviewer=state.reviewer)
     if state.reviewed is None:
         return people.expiry(state) or Wait((state.review,))
     decision = state.reviewed.decision
@@ -38,6 +38,6 @@ def _review(state: State, text: str) -> Step | None:
             note = f"A reviewer sent your answer back. {decision.text or 'Improve it.'}\nAnswer again."
             return Append(Noticed("review", note))
         case "escalate":
-            return people.request(state, "review", text=text, reviewer=decision.to, preview=decision.text)
+            return people.request(state, "review", text=text, reviewer=state.reviewer, preview=decision.text)
         case _:
             return Stop(Refused("review", f"A reviewer rejected the answer. {decision.text}".strip()))

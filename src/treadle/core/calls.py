@@ -43,14 +43,6 @@ def _too_deep(value: object) -> bool:
     return bool(level)
 
 
-def same_call(one: Call, other: Call) -> bool:
-    """The same tool and the same arguments, however they are spaced or ordered."""
-    try:
-        return one.tool == other.tool and arguments_of(one) == arguments_of(other)
-    except ToolError:
-        return False
-
-
 def with_unique_ids(reply: Reply, used: Container[str], turn: int) -> Reply:
     """Some servers send no call ids, or the same ones every turn."""
     parts: list[Part] = []

@@ -9,7 +9,7 @@ from treadle.core.outcomes import Cancelled, Done, Failed, Incomplete, Refused
 from treadle.core.state import State
 from treadle.core.steps import Append, AskModel, Step, Stop
 
-SECOND_CHANCES = 2  # after a truncated or an empty reply
+SECOND_CHANCES = 2  # after a reply that is neither an answer nor a call
 PAUSES = 8
 
 TRUNCATED = (
@@ -17,6 +17,10 @@ TRUNCATED = (
     "Give the whole reply again, shorter, or do the work in smaller steps."
 )
 EMPTY = "Your reply was empty. Call a tool, or give your answer."
+CALL_AS_TEXT = (
+    "Your reply held a tool call written as text, so nothing ran. Call the tool properly, or give your "
+    "answer. To quote such markup in an answer, put it in backticks."
+)
 
 
 def decide(state: State) -> Step:
@@ -41,10 +45,13 @@ def decide(state: State) -> Step:
 def _after_reply(state: State, reply: Reply) -> Step:
     """A reply that left no calls to run. Only its stop reason is a signal, never its prose (rule 1)."""
     match reply.stop:
-        case "end" if reply.text.strip():
-            return answer.settle(state, state.task.text)
-        case "end" | "tools":
+        case "end" | "tools" if state.flaw == "empty":
             return _try_again(state, "empty", EMPTY, "The model gave neither an answer nor a call.")
+        case "end" | "tools" if state.flaw == "call_as_text":
+            detail = "The model wrote its calls as text. Check that its server is set up to parse tool calls."
+            return _try_again(state, "call_as_text", CALL_AS_TEXT, detail)
+        case "end" | "tools":
+            return answer.settle(state, state.task.text)
         case "truncated":
             detail = "The output limit cut the model's reply. Raise max_tokens in the agent's settings."
             return _try_again(state, "truncated", TRUNCATED, detail)

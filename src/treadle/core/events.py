@@ -39,6 +39,14 @@ class Resumed(_Event, frozen=True, tag="resumed"):
     """A new driver took the run. Calls that were running are now lost."""
 
 
+class DepsGiven(_Event, frozen=True, tag="deps_given"):
+    """A driver has other `deps` than the one before it. This tells them apart, and does not hold them."""
+
+    kind: str  # the name of their type
+    digest: str
+    by_value: bool = False  # or else it stands for one object, in one process
+
+
 class Forked(_Event, frozen=True, tag="forked"):
     """All before this was copied from another run, up to its turn `turn`. No approval outlives it."""
 
@@ -50,6 +58,7 @@ class Said(_Event, frozen=True, tag="said"):
     """A person's message. The model sees it at its next turn."""
 
     content: tuple[Content, ...]
+    key: str = ""  # of the dispatch, where a parent has its sub-agent go on
 
 
 class Noticed(_Event, frozen=True, tag="noticed"):
@@ -74,11 +83,21 @@ class ModelFailed(_Event, frozen=True, tag="model_failed"):
     usage: Usage | None = None  # of a reply that had to be thrown away
 
 
+class Effect(Record, frozen=True):
+    """A call that ran, and that may have changed something."""
+
+    call: Call
+    key: str  # its idempotency key, which a repeat shares
+    status: Status
+    result: str = ""  # the start of it
+
+
 class Gated(_Event, frozen=True, tag="gated"):
     call: str
     verdict: Literal["allow", "ask", "deny"]
     by: str  # the rule, policy, person or default behind it
     preview: str = ""
+    repeats: Effect | None = None  # an earlier attempt, anywhere in the tree, that may have been enough
 
 
 class Requested(_Event, frozen=True, tag="requested"):
@@ -115,6 +134,24 @@ class Delegated(_Event, frozen=True, tag="delegated"):
     """A flow hands the next piece of work to one of its agents."""
 
     call: Call
+
+
+class Dispatched(_Event, frozen=True, tag="dispatched"):
+    """A call takes on a sub-agent: a new one, or one that goes on. On disk before that one moves."""
+
+    call: str
+    child: str
+    agent: str
+    key: str  # the same for every attempt at this dispatch; a new child has it as its id
+    work: str  # the same for every dispatch that asks for the same thing
+
+
+class Returned(_Event, frozen=True, tag="returned"):
+    """A sub-agent stopped. `effects` are those of its tree that were not reported before."""
+
+    child: str
+    outcome: str
+    effects: tuple[Effect, ...] = ()
 
 
 class Charged(_Event, frozen=True, tag="charged"):
@@ -182,7 +219,7 @@ class Stopped(_Event, frozen=True, tag="stopped"):
 Event = (
     Started | Configured | Resumed | Said | Noticed | Replied | ModelFailed | Gated | Requested | Decided
     | CallStarted | CallFinished | CallParked | Delegated | Charged | Capped | Woken | CancelRequested
-    | Cleared | Compacted | SummedUp | Checked | Noted | Stopped | Forked
+    | Cleared | Compacted | SummedUp | Checked | Noted | Stopped | Forked | Dispatched | Returned | DepsGiven
 )  # fmt: skip
 
 

@@ -12,6 +12,8 @@ from treadle.core.events import (
     Checked,
     Configured,
     Decided,
+    DepsGiven,
+    Effect,
     Event,
     ModelFailed,
     Started,
@@ -27,6 +29,27 @@ ASK_HUMAN, RECALL, DISPATCH, GIVE_UP = "ask_human", "recall", "dispatch_agent", 
 SEARCH_TOOLS, LOAD_SKILL = "search_tools", "load_skill"
 
 
+class Child(Struct, eq=False):
+    """A sub-agent, as its parent knows it."""
+
+    run: str
+    agent: str
+    first: int  # where in the parent's journal it was given its task
+    latest: int = 0  # and where it was last told to go on
+    call: str = ""  # the latest that took it on
+    outcome: str | None = None  # its name, once it has stopped
+    task: int = 0  # the parent's `asked` when it stopped
+    owed: bool = False  # the same task, given again, goes to it and not to a new child
+    effects: dict[str, Effect] = field(default_factory=dict)  # by key
+
+
+class Doubt(Struct, frozen=True):
+    """An effect that the model could repeat by mistake: its result is unknown, or its child broke off."""
+
+    effect: Effect
+    seq: int
+
+
 class Slot(Struct):
     """One call of the open batch."""
 
@@ -38,17 +61,22 @@ class Slot(Struct):
     preview: str = ""
     request: Request | None = None  # open, or settled by `decided`
     decided: Decided | None = None
-    doubtful: bool = False  # repeats a call whose effects are unknown
+    repeats: Effect | None = None
     repeated: bool = False  # started again after it was lost or parked
     abandoned: bool = False  # a new message took its place
     woken: bool = False  # its sub-agent got mail while it ran
     parked: NotDone | None = None
+    children: dict[str, Child] = field(default_factory=dict)
     result: Result | None = None  # as the model is shown it
     fingerprint: int = 0
 
     @property
     def repeatable(self) -> bool:
         return self.spec is not None and self.spec.idempotent
+
+    @property
+    def doubtful(self) -> bool:
+        return self.repeats is not None and not self.repeatable
 
 
 class Post(Struct, frozen=True):
@@ -94,6 +122,7 @@ class State(Struct):
     seq: int = 1  # events so far
     now: float = 0.0  # when the last one happened
     title: str = ""
+    deps: DepsGiven | None = None
     trace: str | None = None  # the span that the latest task's work belongs under
 
     turns: int = 0
@@ -116,11 +145,22 @@ class State(Struct):
     size: float = 0.0  # estimated tokens
     scale: float = 1.0  # how reported usage corrects that estimate
     offset: float = 0.0
+    summary: str = ""  # the latest, of the turns that have left
     learnt_window: int | None = None
     overflow: bool = False
 
+    # What must not be done twice.
+    doubts: dict[str, Doubt] = field(default_factory=dict)  # by key
+    effects: dict[str, Effect] = field(default_factory=dict)  # a sub-agent's, with its descendants'
+    children: dict[str, Child] = field(default_factory=dict)  # by run
+    by_key: dict[str, Child] = field(default_factory=dict)
+    by_work: dict[str, list[Child]] = field(default_factory=dict)
+    heard: set[str] = field(default_factory=set)  # the keys of its parent's messages
+    asked: int = 0  # the tasks that people have given it after the first
+
     # What is under way.
     reply: Reply | None = None  # the latest, until something is done about it
+    flaw: Literal["empty", "call_as_text"] | None = None  # why it is no answer, though the model ended it
     batch: dict[str, Slot] = field(default_factory=dict)
     pending: list[User] = field(default_factory=list)  # said while calls were open
     check: Checked | None = None
@@ -129,7 +169,7 @@ class State(Struct):
 
     call_ids: set[str] = field(default_factory=set)
     granted: dict[str, tuple[str, ToolSpec]] = field(default_factory=dict)  # for the whole run, and by whom
-    unknown: list[Call] = field(default_factory=list)  # may have had effects
+    reviewer: str | None = None  # a review was escalated to them, and they have not yet approved an answer
 
     failure: ModelFailed | None = None
     capped: str | None = None

@@ -85,6 +85,11 @@ class Router:
                 seconds = delay
                 emit(Retrying(str(error), seconds))
 
+    def dearest(self, usage: Usage) -> float | None:
+        """What this would cost on the dearest of the models, since any of them may answer."""
+        costs = [self._cost(model, usage) for model in self._models]
+        return None if None in costs else max(cost or 0.0 for cost in costs)
+
     def _is_resting(self, model: Model) -> bool:
         return self._resting.get(id(model), 0.0) > time.monotonic() or retry.long_paused(_key(model))
 

@@ -66,7 +66,8 @@ async def branch(
         os.urandom(8).hex(), agent.name, workspace_for(old, agent, own=own), scope=old.scope if own else None
     )
     host.scrub.add(agent.secrets)
-    past = [replace(start, at=host.clock()), *(_moved(event, start.run, own=own) for event in past[1:])]
+    kept = [event for event in past[1:] if own or not isinstance(event, e.DepsGiven)]
+    past = [replace(start, at=host.clock()), *(_moved(event, start.run, own=own) for event in kept)]
     journal = Journal.inherited(host, [host.scrub(event) for event in past], *said)
     journal.record(e.Resumed())
     for slot in [slot for slot in journal.state.batch.values() if slot.phase == "lost"]:

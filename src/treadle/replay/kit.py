@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from treadle.core import events as e
 from treadle.core.errors import ConfigError, ModelError, ToolError
-from treadle.core.messages import NO_USAGE, Call, Reply, Text, View, text_of
+from treadle.core.messages import NO_USAGE, Call, Reply, Text, Usage, View, text_of
 from treadle.core.outcomes import Outcome
 from treadle.core.ports.model import Emit
 from treadle.core.ports.tool import Context, Output
@@ -24,9 +24,9 @@ from treadle.replay.today import Today
 from treadle.replay.wording import reworded
 from treadle.runtime import answers, tree
 from treadle.runtime.agent import Agent
-from treadle.runtime.call import describe
 from treadle.runtime.driver import Driver
 from treadle.runtime.equipment import router_for
+from treadle.runtime.faults import describe
 
 if TYPE_CHECKING:
     from treadle.replay.player import Player
@@ -52,6 +52,9 @@ class RecordedKit:
             elif isinstance(event, e.Replied | e.Delegated):
                 calls = event.reply.calls if isinstance(event, e.Replied) else [event.call]
                 self._tools |= {call.id: call.tool for call in calls}
+        dispatches = [event for event in tape.events if isinstance(event, e.Dispatched)]
+        continued = {each.child for each in dispatches if each.key != each.child}
+        self._share_a_child = {each.call for each in dispatches if each.child in continued}
         tape.on_setup = self._compare_setups
 
     async def open(self, stack: AsyncExitStack) -> None:
@@ -98,6 +101,9 @@ class RecordedKit:
         if self._router is not None and live.acted(upcoming.reply):
             await self._ask_live(self._router, upcoming.reply, emit)
         return replace(upcoming.reply, usage=NO_USAGE)  # it counted the view in the words of that day
+
+    def priced(self, usage: Usage) -> Usage:
+        return NO_USAGE
 
     async def _ask_live(self, router: Router, recorded: Reply, emit: Emit) -> None:
         """If the model acts alike, the run goes on with the recorded reply, which the results belong to."""
@@ -170,6 +176,9 @@ class RecordedKit:
         if is_redacted(call.tool + call.arguments):
             self._player.note("A call with redacted arguments is not the recorded call, so it was not run.")
             return False
+        if call.id in self._share_a_child:
+            self._player.note("A sub-agent is replayed whole, so calls that had it go on were not run.")
+            return False
         return isinstance(self._tape.ending(call.id), e.CallFinished)
 
     async def execute(self, call: Call, context: Context) -> Output:
@@ -189,7 +198,7 @@ class RecordedKit:
     def _raised(self, recorded: e.CallFinished, error: Exception) -> bool:
         """Whether the recorded call raised the same. The last line of such a result is the loop's advice."""
         said = text_of(recorded.content).rpartition("\n")[0]
-        return recorded.status == "error" and self._player.same(said, describe(error))
+        return recorded.status != "ok" and self._player.same(said, describe(error))
 
     async def _run_live(self, today: Today, call: Call, context: Context, children: list[str]) -> Output:
         unused = list(children)

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +12,8 @@ from msgspec.structs import replace
 
 from treadle.core.apply import begin
 from treadle.core.errors import ConfigError
-from treadle.core.events import Started
+from treadle.core.events import Effect, Event, Gated, Requested, Started
+from treadle.core.messages import Call
 from treadle.core.outcomes import Outcome
 from treadle.core.ports.store import Memory, Store
 from treadle.core.secrets import Scrubber
@@ -62,6 +64,20 @@ def workspace_for(start: Started, agent: Agent[Any], *, own: bool) -> str:
     return os.path.abspath(
         agent.workspace or (start.workspace if own and os.path.isdir(start.workspace) else ".")
     )
+
+
+def _with_repeats(events: Sequence[Event]) -> list[Event]:
+    """In format 1 a ruling did not say that its call was a repeat. Only the request after it tells."""
+    requests = (event.request for event in events if isinstance(event, Requested))
+    repeats = {
+        each.call for each in requests if each.kind == "uncertain" and each.text.startswith("An identical")
+    }
+    return [
+        replace(event, repeats=Effect(Call(event.call, ""), "", "unknown"))
+        if isinstance(event, Gated) and event.call in repeats
+        else event
+        for event in events
+    ]
 
 
 class _Unshared:
@@ -127,7 +143,7 @@ class Player:
             return self._tapes[run].state.outcome
         # The clock stands before the run began: when a time limit struck is on the tape.
         host = Host(self._store, equip, self.deps, clock=lambda: float("-inf"), scrub=Scrubber())
-        events = [replace(self.start(run), workspace=self._workspace), *self.journals[run][1:]]
+        events = [replace(self.start(run), workspace=self._workspace), *_with_repeats(self.journals[run][1:])]
         tape = self._tapes[run] = Tape(host, events, self)
         place = Driver(tape, agent or self.stand_in, parent)
         today = None if agent is None else Today(place, self.mask, live=self.live_tools)

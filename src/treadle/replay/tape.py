@@ -40,7 +40,7 @@ _MAIL = (
     e.Compacted,
 )
 _RULINGS = (e.Gated, e.CallFinished)
-_ASIDES = (e.Noted, e.Charged)
+_ASIDES = (e.Noted, e.Charged, e.Dispatched, e.Returned, e.DepsGiven)
 _CONSULTED = (e.Replied, e.SummedUp, e.Checked)
 # The reasons of outcomes that are mail: tools did not start, no room was left, or the service stepped in.
 _FROM_OUTSIDE = ("tool_source", "context_full", "admission", "config", "internal", "crash_loop")
@@ -227,4 +227,8 @@ def _next(roles: Sequence[_Role], *wanted: _Role) -> list[int]:
 def _is_mail(event: e.Event) -> bool:
     if isinstance(event, e.Stopped):
         return getattr(event.outcome, "reason", None) in _FROM_OUTSIDE
-    return event.topic in ("shared", "skill") if isinstance(event, e.Noticed) else isinstance(event, _MAIL)
+    return (
+        event.topic in ("shared", "earlier", "skill")
+        if isinstance(event, e.Noticed)
+        else isinstance(event, _MAIL)
+    )

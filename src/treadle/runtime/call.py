@@ -7,7 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from treadle.core import budget
+from msgspec.structs import replace
+
+from treadle.core import effects, size
 from treadle.core.calls import derive_id
 from treadle.core.errors import JournalError, ModelError, RunBusy, RunLost, StoreError, ToolError
 from treadle.core.events import CallFinished, CallParked, Charged, Noted, Progress
@@ -16,11 +18,14 @@ from treadle.core.outcomes import Decision, Done, NotDone, Outcome, Request, Req
 from treadle.core.ports.store import Memory
 from treadle.core.ports.tool import Output
 from treadle.core.state import DISPATCH
-from treadle.runtime import gate, tree
+from treadle.runtime import children, gate, tree
+from treadle.runtime.faults import describe, is_lost
 from treadle.runtime.host import Kit, Left
 
 if TYPE_CHECKING:
     from treadle.runtime.driver import Driver
+
+CHECK_FIRST = "It may have had effects: check before you repeat it."
 
 
 async def perform_call(driver: "Driver", kit: Kit, call: Call) -> None:
@@ -34,7 +39,7 @@ class CallContext:
 
     def __init__(self, driver: "Driver", kit: Kit, call: Call) -> None:
         self._driver, self._kit, self._call = driver, kit, call
-        self._spec = driver.state.specs.get(call.tool)
+        self._spec, self._slot = driver.state.specs.get(call.tool), driver.state.batch[call.id]
         self._loop = asyncio.get_running_loop()
         # A sub-agent watches the clock itself, so that it stops with an outcome.
         limits = () if self._is_dispatch() else (kit.timeout(call), tree.time_left(driver))
@@ -71,20 +76,21 @@ class CallContext:
         try:
             async with self._deadline:
                 return await self._kit.execute(self._call, self)
-        except ToolError as error:
-            return Output.of(str(error), "error")
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) is None or task.cancelling():
                 raise
             # Nobody cancelled this call, and the run would wait for its result for ever.
-            return Output.of("The tool failed: something that it waited for was cancelled.", "error")
+            lost = "The tool failed: something that it waited for was cancelled."
         except Exception as error:
             if not self._deadline.expired():
-                return Output.of(f"{describe(error)}\n{self._advice(error)}", "error")
-        late = f"The call to {self._call.tool} timed out after {self._seconds or 0:.3g} seconds."
-        if self._spec is not None and self._spec.idempotent:
-            return Output.of(late, "error")
-        return Output.of(f"{late} It may have had effects: check before you repeat it.", "unknown")
+                text = (
+                    str(error)
+                    if isinstance(error, ToolError)
+                    else f"{describe(error)}\n{self._advice(error)}"
+                )
+                return Output.of(text, "unknown" if is_lost(error) else "error")
+            lost = f"The call to {self._call.tool} timed out after {self._seconds or 0:.3g} seconds."
+        return Output.of(lost if self._is_idempotent() else f"{lost} {CHECK_FIRST}", "unknown")
 
     @property
     def run(self) -> str:
@@ -96,7 +102,7 @@ class CallContext:
 
     @property
     def idempotency_key(self) -> str:
-        return derive_id(self.run, self.call, length=32)
+        return effects.key_of(self._driver.state, self._slot)
 
     @property
     def deps(self) -> Any:
@@ -133,21 +139,28 @@ class CallContext:
             verdict = "allow" if decision is not None and decision.verb == "approve" else "deny"
         if verdict != "allow":
             raise ToolError(f"Sampling was not allowed. To allow it, add the rule allow: {name}.")
-        if reason := budget.spent(driver.state) or await tree.shared_limit_spent(driver):
-            raise ToolError(f"Sampling was not allowed: the run's {reason} limit was reached.")
-        try:
-            reply = await self._kit.reply(driver.host.scrub(view), lambda _: None)
-        except ModelError as error:
-            raise ToolError(driver.host.scrub(str(error))) from None
-        if self._open:
-            source = f"sampling:{name}"
-            driver.journal.record(Charged(source, driver.state.charged.get(source, NO_USAGE) + reply.usage))
-            driver.vigil.stirred.set()
+        async with tree.reserved(driver, self._kit, size.of_view(view), view.settings) as reservation:
+            if reason := await tree.shared_limit_spent(driver):
+                raise ToolError(f"Sampling was not allowed: the run's {reason} limit was reached.")
+            try:
+                reply = await self._kit.reply(driver.host.scrub(replace(view, memo={})), lambda _: None)
+            except ModelError as error:
+                raise ToolError(driver.host.scrub(str(error))) from None
+            reservation.used = reply.usage
+            if self._open:
+                source = f"sampling:{name}"
+                driver.journal.record(
+                    Charged(source, driver.state.charged.get(source, NO_USAGE) + reply.usage)
+                )
+                driver.vigil.stirred.set()
+                tree.report_usage(driver)
         self._note("sampling", reply.text)
         return reply
 
     async def dispatch(self, agent: Any, task: str, *, key: str | None = None) -> Outcome[Any]:
-        if self._spec is None or not self._spec.idempotent:
+        if not self._open:
+            raise ToolError(f"The call to {self._call.tool} has ended, so it can start no sub-agent.")
+        if not self._is_idempotent():
             raise ToolError("A tool that dispatches runs again after a wait. Mark it @tool(idempotent=True).")
         if asyncio.get_running_loop() is not self._loop:
             raise ToolError("Only an async tool can dispatch. Write it with 'async def'.")
@@ -156,7 +169,7 @@ class CallContext:
         if key is None:
             self._dispatched[same := derive_id(agent.name, task)] += 1
             key = f"{same}:{self._dispatched[same]}"
-        child = asyncio.create_task(tree.drive_child(self._driver, self, agent, task, key))
+        child = asyncio.create_task(children.drive_child(self._driver, self, agent, task, key))
         self._children.add(child)
         try:
             with self.paused():
@@ -221,6 +234,8 @@ class CallContext:
 
     def _advice(self, error: Exception) -> str:
         tool = self._call.tool
+        if is_lost(error) and not self._is_idempotent():
+            return CHECK_FIRST
         if (tool, self._call.arguments) in self._driver.state.task.failed:
             return "The same call failed before. Do not repeat it: if there is no other way, give up."
         if isinstance(error, ConnectionError | TimeoutError):
@@ -238,6 +253,9 @@ class CallContext:
         if self._open:
             self._driver.journal.record(Noted(topic, text, self.call))
 
+    def _is_idempotent(self) -> bool:
+        return self._spec is not None and self._spec.idempotent
+
     def _is_dispatch(self) -> bool:
         return self._spec is not None and (self._spec.name, self._spec.source) == (DISPATCH, "treadle")
 
@@ -246,9 +264,3 @@ def _together(outcomes: list[NotDone]) -> NotDone:
     if not isinstance(outcomes[0], Waiting):
         return outcomes[0]
     return Waiting(requests=tuple(r for each in outcomes if isinstance(each, Waiting) for r in each.requests))
-
-
-def describe(error: BaseException) -> str:
-    if isinstance(error, BaseExceptionGroup):
-        return "; ".join(map(describe, error.exceptions))
-    return f"{type(error).__name__}: {error}"

@@ -4,26 +4,32 @@ Starting, resuming, streaming, sub-agents, the service and replay are all this o
 """
 
 import asyncio
+from collections import defaultdict
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, assert_never
 
+from msgspec.structs import replace
+
 from treadle.core import events as e
-from treadle.core import steps
+from treadle.core import size, steps
 from treadle.core.decide import decide
 from treadle.core.errors import AlreadyDecided, Expired, ToolSourceError, TreadleError
 from treadle.core.messages import Call
 from treadle.core.outcomes import Cancelled, Done, Failed, Outcome, Refused, Request, Waiting
 from treadle.core.setup import Setup
 from treadle.core.state import stopped
-from treadle.runtime import telemetry, tree, turns
+from treadle.runtime import repeats, telemetry, tree, turns
 from treadle.runtime.call import perform_call
 from treadle.runtime.host import Kit, Left
 from treadle.runtime.journal import Journal
+from treadle.runtime.spending import Meter
 from treadle.runtime.vigil import Vigil
 
 if TYPE_CHECKING:
     from treadle.runtime.agent import Agent
+
+MOST_CHILDREN = 32  # of one run that work at once; the rest wait their turn
 
 
 class Driver:
@@ -37,6 +43,9 @@ class Driver:
         self._kit: Kit | None = None
         self._setup: Setup | None = None  # the kit's, as last compared with the journal's
         self.vigil = Vigil(journal)
+        self.meter = Meter(self.state)
+        self.child_places = asyncio.Semaphore(MOST_CHILDREN)
+        self.child_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def drive(self) -> Outcome[Any]:
         """Cancelling this cancels the run, in order: the loop has its own task, so no write is torn."""
@@ -123,7 +132,7 @@ class Driver:
                 journal.record(event)
             case steps.Gate(calls):
                 for call in calls:
-                    if (ruling := await vigil.interruptibly(kit.gate(call))) is not None:
+                    if (ruling := await vigil.interruptibly(self._gate(call, kit))) is not None:
                         journal.record(ruling)
             case steps.Execute(calls):
                 await self._start(calls, kit)
@@ -144,16 +153,36 @@ class Driver:
                 assert_never(step)
         return None
 
-    async def _consult(self, step: turns.Consultation, kit: Kit) -> None:
-        if not isinstance(step, steps.Check) and (reason := await tree.shared_limit_spent(self)):
-            self.journal.record(e.Capped(reason))
+    async def _gate(self, call: Call, kit: Kit) -> e.Gated | e.CallFinished:
+        ruling = await kit.gate(call)
+        if isinstance(ruling, e.Gated) and (earlier := repeats.repeated(call, tree.states(self))):
+            return replace(ruling, repeats=earlier)
+        return ruling
+
+    async def _consult(self, step: turns.Consultation | steps.Check, kit: Kit) -> None:
+        if isinstance(step, steps.Check):
+            if (checked := await self.vigil.interruptibly(kit.check(step.text))) is not None:
+                self.journal.record(checked)
             return
-        seconds = None if isinstance(step, steps.Check) else tree.time_left(self)
-        event = await self.vigil.interruptibly(turns.consult(step, self.journal, kit), seconds)
-        if event is not None:
-            self.journal.record(event)
-        elif seconds is not None and not self.vigil.told_to_stop:
+        seconds = tree.time_left(self)
+        if (
+            not await self.vigil.interruptibly(self._request(step, kit), seconds)
+            and not self.vigil.told_to_stop
+        ):
             self.journal.record(e.ModelFailed("time", "The time limit came before the reply."))
+
+    async def _request(self, step: turns.Consultation, kit: Kit) -> bool:
+        """Its cost is its ancestors' before its place in their budgets is given up."""
+        state = self.state
+        async with tree.reserved(self, kit, size.estimate(state), state.setup.settings) as reservation:
+            if reason := await tree.shared_limit_spent(self):
+                self.journal.record(e.Capped(reason))
+                return True
+            event = await turns.consult(step, self.journal, kit)
+            self.journal.record(event)
+            reservation.used = event.reply.usage if isinstance(event, e.Replied) else None
+            tree.report_usage(self)
+        return True
 
     async def _start(self, calls: list[Call], kit: Kit) -> None:
         """A call is on disk as started before its tool runs (rule 9)."""

@@ -15,14 +15,14 @@ from treadle.core.batch import MAY_HAVE_RUN
 from treadle.core.calls import arguments_of
 from treadle.core.errors import ConfigError, ToolError
 from treadle.core.events import CallFinished, Checked, Gated, Noted
-from treadle.core.messages import Call, Reply, ToolSpec, View
+from treadle.core.messages import Call, Reply, ToolSpec, Usage, View
 from treadle.core.ports.model import Emit, Model
 from treadle.core.ports.tool import Arguments, Context, Output, Site, Subjects, Tool, Toolbox, Toolset
 from treadle.core.setup import Offer, Setup
 from treadle.core.text import suggest
 from treadle.models import Router, connect
 from treadle.places import data_dir
-from treadle.runtime import answers, definition, gate, guards, own_tools, sandboxes, tree
+from treadle.runtime import answers, definition, deps, gate, guards, own_tools, sandboxes, tree
 from treadle.tools.search import defer
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ async def equip(driver: "Driver") -> AsyncIterator["Equipment"]:
     recorded = next(filter(None, (each.state.setup.models for each in tree.lineage(driver))), ())
     router = None if agent.parts.flow else router_for(agents, recorded)
     if driver.parent is None:
+        for event in deps.changes(driver.state, driver.host.fingerprint):
+            driver.journal.record(event)
         for member in agent.parts.team:
             check_models([member, agent], recorded)
     _keep_secrets(driver, agent, router, *agent.parts.toolsets)
@@ -174,6 +176,9 @@ class Equipment:
     async def reply(self, view: View, emit: Emit) -> Reply:
         assert self._router is not None  # a flow is never asked
         return await self._driver.trace.reply(self._router.reply, view, emit)
+
+    def priced(self, usage: Usage) -> Usage:
+        return msgspec.structs.replace(usage, cost=self._router.dearest(usage) if self._router else None)
 
     async def gate(self, call: Call, *, protect: bool = True) -> Gated | CallFinished:
         tool = self._tools.get(call.tool)

@@ -6,12 +6,13 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
-from treadle.core.events import CallFinished, Checked, Event, Gated, Live
-from treadle.core.messages import Call, Reply, View
+from treadle.core.events import CallFinished, Checked, DepsGiven, Event, Gated, Live
+from treadle.core.messages import Call, Reply, Usage, View
 from treadle.core.outcomes import Decision, Request
 from treadle.core.ports.model import Emit
 from treadle.core.ports.store import Store
@@ -19,6 +20,7 @@ from treadle.core.ports.tool import Context, Output
 from treadle.core.secrets import Scrubber, secrets_in
 from treadle.core.setup import Setup
 from treadle.core.state import State
+from treadle.runtime.deps import fingerprint
 
 if TYPE_CHECKING:
     from treadle.runtime.driver import Driver
@@ -47,6 +49,9 @@ class Kit(Protocol):
     async def reply(self, view: View, emit: Emit) -> Reply:
         """Raises `ModelError`."""
 
+    def priced(self, usage: Usage) -> Usage:
+        """With the most that it could cost, if that is known before the reply."""
+
     async def gate(self, call: Call) -> Gated | CallFinished:
         """A verdict, or the result of a call that is not valid."""
 
@@ -74,6 +79,10 @@ class Host:
     # Given the root's state before each request, it names a limit from outside the tree that is spent.
     capped: Callable[[State], Awaitable[str | None]] | None = None
     leaving: bool = False  # start nothing more, and leave the runs for another driver
+
+    @cached_property
+    def fingerprint(self) -> DepsGiven | None:
+        return fingerprint(self.deps)
 
 
 class Left(Exception):

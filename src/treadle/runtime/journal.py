@@ -56,6 +56,10 @@ class Journal:
         apply(self.state, event)
         self._unwritten.append(event)
 
+    def add_mail(self, event: Event) -> None:
+        """For the lease's own holder. It is not stored until it is taken."""
+        self.mail.append(Mail(-1, event))
+
     def take_mail(self) -> None:
         """Record the mail that still makes sense. What follows a cancel is for after it."""
         while self.mail and not self.state.cancelling:
@@ -95,12 +99,14 @@ class Journal:
                 except BaseException:
                     await self.release()  # the state is now ahead of the journal, so it must not be used
                     raise
-                self.mail = [letter for letter in mail if letter.id not in self._taken] if mail else []
+                if mail or self.mail:
+                    own = [letter for letter in self.mail if letter.id < 0]
+                    self.mail = own + [letter for letter in mail if letter.id not in self._taken]
                 if release and not mail:
                     self._lease = None
             if self.host.watchers:
                 for seq, event in enumerate(events, end - len(events) + 1):
-                    self._publish(event, seq)
+                    self.publish(event, seq)
 
     async def release(self) -> None:
         lease, self._lease = self._lease, None
@@ -109,9 +115,9 @@ class Journal:
 
     def emit(self, event: Live) -> None:
         if self.host.watchers:
-            self._publish(self.host.scrub(event), None)
+            self.publish(self.host.scrub(event))
 
-    def _publish(self, event: Event | Live, seq: int | None) -> None:
+    def publish(self, event: Event | Live, seq: int | None = None) -> None:
         start = self.state.start
         update = Update(start.run, start.agent, len(start.ancestors), event, seq)
         for watch in self.host.watchers:

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from msgspec.structs import replace
 
 from treadle.core.errors import ConfigError, NotFound, RunBusy
-from treadle.core.events import Said, Started
-from treadle.core.messages import Content
+from treadle.core.events import DepsGiven, Noted, Said, Started, Stopped
+from treadle.core.messages import Content, User
 from treadle.core.outcomes import Outcome
 from treadle.core.ports.store import Store
 from treadle.core.state import last_setup
+from treadle.runtime import deps
 from treadle.runtime.answers import typed
 from treadle.runtime.driver import Driver
 from treadle.runtime.equipment import check_models, equip
 from treadle.runtime.host import Ask, Host, Watch
-from treadle.runtime.journal import Journal
+from treadle.runtime.journal import Journal, log
 from treadle.stores import open_store
 
 if TYPE_CHECKING:
@@ -71,7 +72,17 @@ async def start(
     first = replace(started(agent, options), named=bool(options.get("run_id")))
     host.scrub.add(agent.secrets)
     journal = await _existing(host, agent, first.run) if options.get("run_id") else None
-    return typed(agent, await Driver(journal or Journal.new(host, first, Said(content)), agent).drive())
+    if journal is None:
+        return typed(agent, await Driver(Journal.new(host, first, Said(content)), agent).drive())
+    state, length = journal.state, journal.state.seq
+    if User(host.scrub(content)) not in (*state.messages, *state.pending):
+        text = f"Run {state.run} exists, so this prompt was not used. To add it to that run, use send."
+        log.warning("%s", text)
+        journal.publish(Noted("warning", text, at=host.clock()))
+    outcome = await Driver(journal, agent).drive()
+    if state.seq == length:  # it had ended already, and whoever watches waits to hear how
+        journal.publish(Stopped(outcome, at=state.now))
+    return typed(agent, outcome)
 
 
 async def _existing(host: Host, agent: "Agent[Any]", run: str) -> Journal | None:
@@ -105,10 +116,16 @@ async def send(
 
 
 async def post(host: Host, agent: "Agent[Any]", run: str, content: tuple[Content, ...]) -> str:
-    """Leave a message for the root, and name it. A missing key leaves none, so a retry says it once."""
+    """Leave a message for the root, and name it. An error leaves none, so a retry says it once."""
     root = await root_of(host, agent, run)
     if not await host.store.driven(root):
-        check_models([agent], () if agent.parts.models else last_setup(await host.store.events(root)).models)
+        events = await host.store.events(root)
+        check_models([agent], () if agent.parts.models else last_setup(events).models)
+        deps.require(
+            root,
+            next((each for each in reversed(events) if isinstance(each, DepsGiven)), None),
+            host.fingerprint,
+        )
     host.scrub.add(agent.secrets)
     await host.store.post({root: host.scrub(Said(content))})
     return root

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from treadle.core import clip
 from treadle.core.errors import ToolError
-from treadle.core.events import CallFinished, Event, Replied, Said
+from treadle.core.events import CallFinished, Compacted, Event, Noticed, Replied, Said
 from treadle.core.messages import Content, Media, Text
 from treadle.core.ports.tool import Arguments, Context, Output
 from treadle.core.state import RECALL
@@ -38,11 +38,11 @@ async def recall(driver: "Driver", arguments: Arguments, context: Context) -> Ou
 
 
 def _entries(journals: Mapping[str, Sequence[Event]], own: str) -> Entries:
-    """Results by call id, replies and messages by number. A sub-agent's have its run in front."""
+    """Results by call id, and the rest by number. A sub-agent's have its run in front."""
     entries: Entries = {}
     for run, events in journals.items():
         prefix, turns, messages, recalls = "" if run == own else f"{run}/", 0, 0, set()
-        for event in events:
+        for seq, event in enumerate(events, 1):
             if isinstance(event, Said):
                 messages += 1
                 entries[f"{prefix}message-{messages}"] = event.content
@@ -51,6 +51,10 @@ def _entries(journals: Mapping[str, Sequence[Event]], own: str) -> Entries:
                 recalls |= {call.id for call in event.reply.calls if call.tool == RECALL}
                 calls = [f"{c.tool} {c.arguments}" for c in event.reply.calls if c.tool != RECALL]
                 entries[f"{prefix}turn-{turns}"] = [Text(event.reply.text), *map(Text, calls)]
+            elif isinstance(event, Noticed):  # such as a reviewer's note, or why a check failed
+                entries[f"{prefix}notice-{seq}"] = [Text(event.text)]
+            elif isinstance(event, Compacted):
+                entries[f"{prefix}summary-{seq}"] = [Text(event.summary)]
             elif isinstance(event, CallFinished) and event.call not in recalls:
                 entries[prefix + event.call] = event.content
     return entries

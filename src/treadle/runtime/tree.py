@@ -1,24 +1,25 @@
 """Sub-agents: each is a run of its own, and the tree has one budget, one inbox and one cancel (rule 13)."""
 
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from treadle.core import budget
-from treadle.core.calls import derive_id
-from treadle.core.errors import ConfigError, NotFound, RunBusy, ToolError
-from treadle.core.events import CancelRequested, Charged, Decided, Event, Noted, Noticed, Said, Started, Woken
-from treadle.core.messages import Content, Media, Text
-from treadle.core.outcomes import VERBS, Decision, Outcome, Request, Waiting
-from treadle.runtime.host import Host
+from treadle.core import budget, effects
+from treadle.core.apply import fold
+from treadle.core.errors import ConfigError, RunBusy
+from treadle.core.events import CancelRequested, Charged, Decided, Noted, Returned, Woken
+from treadle.core.messages import Settings, Usage
+from treadle.core.outcomes import VERBS, Decision, Request, Waiting
+from treadle.core.state import State
+from treadle.runtime import spending
+from treadle.runtime.host import Host, Kit
 from treadle.runtime.journal import Journal
+from treadle.runtime.spending import Reservation
 
 if TYPE_CHECKING:
     from treadle.runtime.agent import Agent
-    from treadle.runtime.call import CallContext
     from treadle.runtime.driver import Driver
 
 
@@ -29,70 +30,12 @@ def lineage(driver: "Driver | None") -> Iterator["Driver"]:
         driver = driver.parent
 
 
+def states(driver: "Driver") -> list[State]:
+    return [each.state for each in lineage(driver)]
+
+
 def agents(driver: "Driver") -> list["Agent[Any]"]:
     return [each.agent for each in lineage(driver) if each.agent is not None]
-
-
-async def drive_child(
-    parent: "Driver", context: "CallContext", agent: "Agent[Any]", task: str, key: str
-) -> Outcome[Any]:
-    from treadle.runtime.answers import typed
-    from treadle.runtime.driver import Driver
-
-    run = derive_id(parent.state.run, context.call, key, length=16)
-    _admit(parent, run)
-    try:
-        journal = await Journal.claim(parent.host, run)
-    except NotFound:
-        start = parent.state.start
-        workspace = os.path.abspath(agent.workspace) if agent.workspace else start.workspace
-        started = Started(
-            run, agent.name, workspace, (*start.ancestors, start.run), context.call, start.scope
-        )
-        journal = Journal.new(parent.host, started, Said(_prompt(parent, task)), *_shared_budget(parent))
-    child = Driver(journal, agent, parent)
-    report_usage(child)  # a crash may have come between its spending and its parent's record of it
-    try:
-        outcome = await child.drive()
-    except ConfigError as error:
-        raise ToolError(f"Agent {agent.name} cannot run. {error}") from None
-    # Peers keep their own critic's signal, which says nothing to the run above them.
-    signal = journal.state.task.signal if agent.parts.flow is None else None
-    if signal is not None and signal.signal == "accept":
-        context.accepted = True
-        return outcome
-    return typed(agent, outcome)
-
-
-def _admit(parent: "Driver", run: str) -> None:
-    state = parent.state
-    if run in state.charged:
-        return
-    for depth, ancestor in enumerate(lineage(parent), 1):
-        if depth > (most := ancestor.state.setup.limits.depth):
-            raise ToolError(f"Sub-agents may be nested at most {most} deep. Do this work yourself.")
-    if state.task.children >= (most := state.setup.limits.children):
-        raise ToolError(f"One task may start at most {most} sub-agents. Do the rest yourself.")
-    parent.journal.record(Charged(run))
-
-
-def _prompt(parent: "Driver", task: str) -> tuple[Content, ...]:
-    """A flow has no model to look at what was attached, so its agents are given it."""
-    given = parent.state.task.prompt if parent.state.setup.flow is not None else []
-    return (Text(task), *(part for message in given for part in message.content if isinstance(part, Media)))
-
-
-def _shared_budget(parent: "Driver") -> list[Event]:
-    shared: dict[str, float] = {}
-    for ancestor in lineage(parent):
-        for name, rest in budget.left(ancestor.state).items():
-            if name != "turns":
-                shared[name] = min(rest, shared.get(name, rest))
-    return (
-        [Noticed("shared", f"You share what is left with others: {budget.describe(shared)}.")]
-        if shared
-        else []
-    )
 
 
 def report_usage(driver: "Driver") -> None:
@@ -105,13 +48,32 @@ def report_usage(driver: "Driver") -> None:
         driver = parent
 
 
+def report_return(parent: "Driver", state: State) -> None:
+    """Tell the parent how its child stopped, and what it did that the parent does not know yet."""
+    child = parent.state.children.get(state.run)
+    if child is None or state.outcome is None or parent.state.outcome is not None:
+        return
+    new = tuple(each for key, each in effects.of_run(state).items() if child.effects.get(key) != each)
+    if new or child.outcome != state.outcome.name:
+        parent.journal.record(Returned(child.run, state.outcome.name, new))
+
+
+def reserved(
+    driver: "Driver", kit: Kit, tokens: float, settings: Settings
+) -> AbstractAsyncContextManager[Reservation]:
+    """Room in the tree's budget for a request that sends this many tokens."""
+
+    def estimate() -> Usage:
+        return kit.priced(Usage(round(max(tokens, 0)), settings.max_tokens or spending.ASSUMED_REPLY))
+
+    return spending.reserved([each.meter for each in lineage(driver)], driver.state.start.agent, estimate)
+
+
 async def shared_limit_spent(driver: "Driver") -> str | None:
-    if driver.host.capped is not None:
-        *_, root = lineage(driver)
-        if reason := await driver.host.capped(root.state):
-            return reason
-    for ancestor in lineage(driver.parent):
-        if reason := budget.spent(ancestor.state):
+    if driver.host.capped is not None and (reason := await driver.host.capped(states(driver)[-1])):
+        return reason
+    for each in lineage(driver):
+        if reason := budget.spent(each.state):
             return reason
     return "time" if driver.parent is not None and time_left(driver.parent) == 0 else None
 
@@ -173,3 +135,5 @@ async def close_descendants(driver: "Driver") -> None:
             each = await store.summary(each.run)
         if each.parent == state.run and state.charged.get(each.run) != each.usage:
             driver.journal.record(Charged(each.run, each.usage))
+        if (child := state.children.get(each.run)) and each.outcome and child.outcome != each.outcome.name:
+            report_return(driver, fold(await store.events(each.run)))

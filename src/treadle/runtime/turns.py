@@ -1,4 +1,4 @@
-"""The steps that consult the model, or a check, and end in one event."""
+"""The steps that consult the model, and end in one event."""
 
 from typing import assert_never
 
@@ -17,12 +17,12 @@ from treadle.core.events import (
     SummedUp,
 )
 from treadle.core.messages import NO_USAGE
-from treadle.core.steps import AskModel, Check, Compact, SumUp
+from treadle.core.steps import AskModel, Compact, SumUp
 from treadle.core.view import view
 from treadle.runtime.host import Kit
 from treadle.runtime.journal import Journal
 
-Consultation = AskModel | Compact | SumUp | Check
+Consultation = AskModel | Compact | SumUp
 
 
 async def consult(step: Consultation, journal: Journal, kit: Kit) -> Event:
@@ -34,8 +34,6 @@ async def consult(step: Consultation, journal: Journal, kit: Kit) -> Event:
                 return await _compact(journal, kit, upto)
             case SumUp():
                 return await _sum_up(journal, kit)
-            case Check(text):
-                return await kit.check(text)
             case _:
                 assert_never(step)
     except ModelError as error:
@@ -68,12 +66,11 @@ async def _compact(journal: Journal, kit: Kit, upto: int) -> Event:
     journal.emit(Progress("Summarising earlier turns to make room"))
     try:
         reply = await kit.reply(compaction.summary_view(state, upto), all_but_text)
-        text, usage = reply.text if reply.stop in ("end", "truncated") else "", reply.usage
     except ModelError as error:
         if error.fault != "overflow":
             raise
-        text, usage = "", NO_USAGE
-    return Compacted(upto, compaction.fitted_summary(state, upto, text), usage)
+        reply = None
+    return Compacted(upto, compaction.fitted_summary(state, upto, reply), reply.usage if reply else NO_USAGE)
 
 
 async def _sum_up(journal: Journal, kit: Kit) -> Event:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from treadle.core import events as e
-from treadle.core.apply import calls, history, run, talk
+from treadle.core.apply import calls, children, history, run, talk
 from treadle.core.apply.follows import objection
 from treadle.core.errors import JournalError
 from treadle.core.state import State
@@ -48,13 +48,24 @@ def unfold(events: Sequence[e.Event]) -> Iterator[tuple[State, e.Event]]:
         apply(state, event)
 
 
-_STANDSTILL = {e.Stopped, e.Resumed, e.Forked, e.Configured, e.Noted, e.Woken, e.Charged}
+_STANDSTILL = {
+    e.Stopped,
+    e.Resumed,
+    e.Forked,
+    e.Configured,
+    e.Noted,
+    e.Woken,
+    e.Charged,
+    e.Returned,
+    e.DepsGiven,
+}
 _AFTER_A_WAIT = {e.Resumed, e.Decided, e.Woken}
 
 
 _TRANSITIONS: dict[type[e.Event], Callable[[State, Any], None]] = {
     e.Configured: run.configured,
     e.Resumed: run.resumed,
+    e.DepsGiven: run.deps_given,
     e.Forked: run.forked,
     e.Stopped: run.stopped,
     e.CancelRequested: run.cancel_requested,
@@ -67,6 +78,8 @@ _TRANSITIONS: dict[type[e.Event], Callable[[State, Any], None]] = {
     e.SummedUp: talk.summed_up,
     e.Checked: talk.checked,
     e.Delegated: calls.delegated,
+    e.Dispatched: children.dispatched,
+    e.Returned: children.returned,
     e.Gated: calls.gated,
     e.Requested: calls.requested,
     e.Decided: calls.decided,

@@ -3,15 +3,18 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from treadle.core import clip, spin
+from msgspec.structs import replace
+
+from treadle.core import clip, effects, spin
 from treadle.core import events as e
-from treadle.core.apply import history
-from treadle.core.calls import arguments_of, same_call
+from treadle.core.apply import children, history
+from treadle.core.calls import arguments_of
 from treadle.core.errors import ToolError
 from treadle.core.messages import (
     Call,
     Result,
     Results,
+    Text,
     text_of,
 )
 from treadle.core.outcomes import Waiting
@@ -21,9 +24,7 @@ from treadle.core.state import LOAD_SKILL, RECALL, Post, Slot, State
 def open_batch(state: State, calls: Iterable[Call]) -> None:
     state.reply = None
     for call in calls:
-        slot = state.batch[call.id] = Slot(call, state.specs.get(call.tool))
-        if state.unknown and not slot.repeatable:
-            slot.doubtful = any(same_call(call, other) for other in state.unknown)
+        state.batch[call.id] = Slot(call, state.specs.get(call.tool))
         state.call_ids.add(call.id)
 
 
@@ -36,9 +37,10 @@ def gated(state: State, event: e.Gated) -> None:
     if slot.request is not None and slot.request.kind == "approval":
         moot = event.verdict != "ask" and slot.decided is None
         # A person approved the change that they were shown, and not another.
-        if moot or (event.verdict == "ask" and event.preview != slot.preview and not _denied(slot)):
+        changed = event.verdict == "ask" and event.preview != slot.preview
+        if moot or ((changed or (event.repeats and not slot.repeatable)) and not _denied(slot)):
             slot.request = slot.decided = None
-    slot.verdict, slot.by, slot.preview = event.verdict, event.by, event.preview
+    slot.verdict, slot.by, slot.preview, slot.repeats = event.verdict, event.by, event.preview, event.repeats
 
 
 def _denied(slot: Slot) -> bool:
@@ -56,6 +58,10 @@ def decided(state: State, event: e.Decided) -> None:
     request = next(each for each in state.requests if each.id == event.request)
     if request.call is None:
         state.reviewed = event
+        if event.decision is not None and event.decision.verb in ("approve", "escalate"):
+            state.reviewer = (
+                (event.decision.to or state.reviewer) if event.decision.verb != "approve" else None
+            )
         return
     slot, decision = state.batch[request.call], event.decision
     slot.decided = event
@@ -93,16 +99,19 @@ def call_finished(state: State, event: e.CallFinished) -> None:
     whole = Result(slot.call, event.content, event.status)
     roomy = slot.spec is not None and slot.spec.pinned
     slot.result = clip.clipped(whole, clip.allowance(state) * (2 if roomy else 1), task.prompt)
+    clipped = slot.result is not whole
+    if slot.children and (account := children.call_ended(state, slot, event.status)):
+        slot.result = replace(slot.result, content=(*slot.result.content, Text(f"\n\n[{account}]")))
+    if slot.phase != "new" and (effect := effects.of_call(state, slot, event.status, event.content)):
+        children.remember(state, effect)
     slot.phase, slot.request, slot.decided = "finished", None, None
     slot.fingerprint = hash((slot.call.tool, slot.call.arguments, event.content))
     task.called.add(slot.call.tool)
     if slot.call.tool == LOAD_SKILL and event.status in ("ok", "denied"):
         with suppress(ToolError):  # redaction can spoil the arguments
             state.skills.add(str(arguments_of(slot.call).get("name")))
-    if event.status in ("denied", "unknown"):
+    if event.status in ("denied", "unknown") and not _may_retry(slot):
         task.stopped_short = True
-    if event.status == "unknown":
-        state.unknown.append(slot.call)
     if event.signal is not None:
         task.signal = event
     if (flow := state.setup.flow) is not None:
@@ -111,12 +120,18 @@ def call_finished(state: State, event: e.CallFinished) -> None:
             task.thread.append(post)
             if not flow.peers or post.author == flow.agents[0]:
                 task.text = post.text
-    elif event.loads or slot.result is not whole:
-        history.load(state, event.loads if slot.result is whole else (*event.loads, RECALL))
+    elif event.loads or clipped:
+        history.load(state, (*event.loads, RECALL) if clipped else event.loads)
     for each in reversed(state.batch.values()):  # the last tends to end last
         if each.phase != "finished":
             return
     _close_batch(state)
+
+
+def _may_retry(slot: Slot) -> bool:
+    """Whether the call failed in a way that the model may put right by itself."""
+    status = slot.result and slot.result.status
+    return status == "error" or (status == "unknown" and slot.repeatable)
 
 
 def _close_batch(state: State) -> None:
@@ -131,7 +146,7 @@ def _close_batch(state: State) -> None:
             fingerprint = hash((fingerprint, slot.fingerprint))
             if slot.result.status == "ok":
                 task.errors = 0
-        if task.errors and all(result.status == "error" for result in results):
+        if task.errors and all(map(_may_retry, slots)):
             task.failed |= {(result.call.tool, result.call.arguments) for result in results}
         else:
             task.failed.clear()

@@ -7,7 +7,7 @@ from treadle.core.messages import Assistant, Call
 from treadle.core.outcomes import VERBS, Cancelled, Done, Failed, Refused
 from treadle.core.state import Slot, State
 
-_OF_A_CALL = (e.Gated, e.CallStarted, e.CallFinished, e.CallParked)
+_OF_A_CALL = (e.Gated, e.CallStarted, e.CallFinished, e.CallParked, e.Dispatched)
 _BETWEEN_BATCHES = (e.Replied, e.Noticed, e.SummedUp, e.Checked, e.Delegated)
 
 
@@ -36,6 +36,8 @@ def objection(state: State, event: e.Event) -> str | None:
                 state.messages[event.upto], Assistant
             )
             return None if at_a_reply else "it would part a call from its result"
+        case e.Returned(child):
+            return None if child in state.children else f"run {child} was not dispatched"
         case e.Requested(request):
             return None if request.call is None or request.call in state.batch else "its call is not open"
         case e.Decided(request, decision):

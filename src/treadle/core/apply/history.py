@@ -48,6 +48,7 @@ def cleared(state: State, event: e.Cleared) -> None:
 
 def compacted(state: State, event: e.Compacted) -> None:
     state.usage += event.usage
+    state.summary = event.summary
     _make_room(state, event.upto, compaction.compact(state, state.messages[: event.upto], event.summary))
 
 
@@ -66,7 +67,6 @@ def hear(state: State) -> None:
         state.may_remind = True
     task.thread.clear()  # a flow's work so far answered a prompt that has changed
     state.pending.clear()
-    state.unknown.clear()
     task.strikes.clear()
     task.recent.clear()
     task.failed.clear()

@@ -51,8 +51,13 @@ def resumed(state: State, event: e.Resumed) -> None:
             slot.verdict = None  # today's rules decide
 
 
+def deps_given(state: State, event: e.DepsGiven) -> None:
+    state.deps = event
+
+
 def forked(state: State, event: e.Forked) -> None:
     state.granted.clear()
+    state.children, state.by_key, state.by_work = {}, {}, {}  # they stay with the other run
     state.check = state.review = state.reviewed = state.trace = None
     for slot in state.batch.values():
         slot.verdict = slot.request = slot.decided = None

@@ -1,6 +1,6 @@
 """What a person, the harness and the model say."""
 
-from treadle.core import budget, size, view
+from treadle.core import budget, markup, size, view
 from treadle.core import events as e
 from treadle.core.apply import history
 from treadle.core.apply.calls import open_batch
@@ -30,6 +30,8 @@ def said(state: State, event: e.Said) -> None:
         if state.task.warned or state.task.closing:
             state.told = None
         state.task = Task(state.turns, state.usage, state.elapsed)
+        state.asked += not event.key
+    state.heard.add(event.key)
     state.title = state.title or shorten(unmarked(text_of(event.content)), 120)
     state.pending.append(User(event.content))
     if not state.batch:
@@ -78,14 +80,16 @@ def replied(state: State, event: e.Replied) -> None:
         history.overflowed(
             state, reply.usage.tokens if reply.usage.tokens > size.estimate(state) / 2 else None
         )
-    elif reply.stop == "tools" or (reply.stop == "end" and not text.strip()):
-        task.strikes["empty"] += 1
+    elif reply.stop in ("end", "tools"):
+        empty = reply.stop == "tools" or markup.is_blank(text)
+        state.flaw = "call_as_text" if markup.is_call(text, state.specs) else "empty" if empty else None
+        task.strikes[state.flaw or "end"] += 1
     else:
         task.strikes[reply.stop] += 1
 
 
 def forgive_replies(task: Task) -> None:
-    for reason in ("truncated", "empty", "paused"):
+    for reason in ("truncated", "empty", "call_as_text", "paused"):
         task.strikes.pop(reason, None)
 
 

@@ -9,11 +9,11 @@ from treadle.core.errors import NotFound, RunBusy, RunLost, StoreError, TreadleE
 from treadle.core.events import CallFinished, Charged, Event, Replied, Resumed, Stopped
 from treadle.core.outcomes import Failed, NotDone, Refused, Waiting
 from treadle.core.setup import Setup
-from treadle.core.state import stopped
+from treadle.core.state import State, stopped
 from treadle.harness import admission, logs
 from treadle.harness.errors import Rejected
 from treadle.harness.station import Station
-from treadle.runtime import agent_file
+from treadle.runtime import agent_file, deps
 from treadle.runtime.agent import Agent
 from treadle.runtime.driver import Driver
 from treadle.runtime.host import Left
@@ -64,14 +64,37 @@ async def _drive(station: Station, agent: Agent[Any], journal: Journal) -> None:
         )
         await _stop(journal, Failed("crash_loop", why))
         return
-    if (
-        (origin := state.setup.origin) is not None
-        and origin != agent.origin
-        and "trigger" not in state.start.labels
-    ):
+    if not journal.has_cancel() and (other := _other_identity(station, agent, state)):
+        why = (
+            f"Run {state.run} has {other} than this service, which therefore did not go on with it. "
+            f"Go on from the program that started it: await agent.resume({state.run!r}, deps=...)."
+        )
+        logs.warning("run.not_ours", run=state.run, agent=agent.name, detail=why)
+        await _stop(journal, Failed("config", why))
+        return
+    if (origin := state.setup.origin) and origin != agent.origin and not _started_here(state):
         agent = await in_thread(agent_file.load, origin)  # begun on the command line, with its own options
     with station.metrics.driving.track_inprogress(), station.metrics.seconds.labels(agent.name).time():
         await Driver(journal, agent).drive()
+
+
+def _started_here(state: State) -> bool:
+    return "trigger" in state.start.labels
+
+
+def _other_identity(station: Station, agent: Agent[Any], state: State) -> str | None:
+    """A run that a program started may be for one of its users, and share only a name with our agent."""
+    if _started_here(state):
+        return None
+    if state.deps is not None and not deps.same(state.deps, station.host.fingerprint):
+        return "other deps"
+    if state.setup.origin is not None or state.setup == Setup():
+        return None
+    # Toolsets and an output type add their own words after the agent's.
+    ours, recorded = station.host.scrub(agent.instructions), state.setup.instructions
+    adds_more = bool(agent.parts.toolsets or agent.parts.shape)
+    alike = recorded == ours or (adds_more and recorded.startswith(ours and f"{ours}\n\n"))
+    return None if alike else "other instructions"
 
 
 def _stalls(events: Sequence[Event]) -> int:

@@ -1,0 +1,51 @@
+"""The calls that may have changed something, as a run reports them and tells a model of them."""
+
+from collections.abc import Iterable, Sequence
+
+from treadle.core.calls import derive_id
+from treadle.core.clip import whole_text
+from treadle.core.events import Effect
+from treadle.core.messages import Content, Status
+from treadle.core.state import Child, Slot, State
+from treadle.core.text import shorten
+
+MOST_LISTED = 30  # calls in one account
+
+
+def key_of(state: State, slot: Slot) -> str:
+    """A repeat has the key of the attempt before it, so the other system can tell that they are one."""
+    return slot.repeats.key if slot.repeats else derive_id(state.run, slot.call.id, length=32)
+
+
+def of_call(state: State, slot: Slot, status: Status, content: Sequence[Content] = ()) -> Effect | None:
+    """None for a call that started and that nobody needs to remember."""
+    # Of the tools that are not the user's own, those that need no rule only read.
+    harmless = slot.spec is not None and slot.spec.trusted and slot.spec.source != "python"
+    if harmless and slot.repeatable:
+        return None
+    if not (state.start.ancestors or slot.repeats or status == "unknown"):
+        return None
+    if slot.repeats and status != "ok" and status != "unknown":  # a failed repeat settles nothing
+        return None
+    return Effect(slot.call, key_of(state, slot), status, shorten(whole_text(content), 200))
+
+
+def of_run(state: State) -> dict[str, Effect]:
+    """A sub-agent's, with the calls that it left hanging when it stopped."""
+    hanging = [slot for slot in state.batch.values() if slot.phase in ("running", "lost")]
+    lost = filter(None, (of_call(state, slot, "unknown") for slot in hanging))
+    return state.effects | {effect.key: effect for effect in lost}
+
+
+def account(children: Iterable[Child]) -> str:
+    """What these sub-agents have done, for a model that has not seen them do it."""
+    made = [(child.agent, effect) for child in children for effect in child.effects.values()]
+    lines = [f"- {agent}: {_line(effect)}" for agent, effect in made[-MOST_LISTED:]]
+    if len(made) > MOST_LISTED:
+        lines.insert(0, f"- {len(made) - MOST_LISTED} earlier calls, which are not listed")
+    return "\n".join(["These calls have been made already:", *lines]) if lines else ""
+
+
+def _line(effect: Effect) -> str:
+    how = "it may have had effects" if effect.status == "unknown" else f"{effect.status}: {effect.result}"
+    return f"{effect.call.tool} {shorten(effect.call.arguments, 300)} ({how})"

@@ -1,0 +1,53 @@
+"""Text that only looks like an answer: a call that the server failed to parse, or nothing to see."""
+
+import re
+from collections.abc import Container
+
+import msgspec
+
+from treadle.core.words import UNSAFE
+
+# How each family of models opens a call. It counts where it starts a line, or where the text ends in it.
+_OPENING = r"""
+    <(?:\w+:)?(?:tool_calls?|toolcall|tool_use|function_calls?)>\s*(?:[{\[<]|[\w.-]+\s*[{(<]|\Z)
+  | <(?:\w+:)?invoke\ name= | <function(?:=|\ name=) | <start_function_call>
+  | \[TOOL_(?:CALLS|REQUEST)\]\s*(?:[{\[]|[\w.-]+\s*[{\[]) | functools\[\{
+  | <[|\uff5c](?:python_tag|python_start|tools?[_\u2581]?calls?|START_ACTION|DSML)
+  | (?:<\|start\|>assistant)?(?:<\|channel\|>)?(?:commentary|analysis)?\ ?to=functions\.
+"""
+_AT_A_LINE = re.compile(rf"^[ \t]*(?:{_OPENING})", re.VERBOSE | re.MULTILINE | re.IGNORECASE)
+_ANYWHERE = re.compile(_OPENING, re.VERBOSE | re.IGNORECASE)
+_FENCED = re.compile(r"```(\w*)\n(.*?)\n?```", re.DOTALL)
+_QUOTED = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
+_CONTROL_TOKEN = re.compile(r"<\|\w{1,30}\|>|</s>|</?think>|<end_of_turn>|<eos>")
+
+
+def is_blank(text: str) -> bool:
+    """Whether a reader would see nothing in it but a template's own tokens."""
+    text = text.strip()
+    return not text[:1].isalnum() and not UNSAFE.sub("", _CONTROL_TOKEN.sub("", text)).strip()
+
+
+def is_call(text: str, tools: Container[str]) -> bool:
+    """Whether the text is a call, written out. One that an answer quotes as code is not."""
+    text = text.strip()
+    if (fenced := _FENCED.fullmatch(text)) and "```" not in fenced[2]:
+        named = any(word in tools for word in re.findall(r"[\w-]+", fenced[2][:200]))
+        return named and (fenced[1] == "tool_code" or is_call(fenced[2], tools))
+    try:
+        return _names_a_tool(msgspec.json.decode(text), tools)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        prose = _QUOTED.sub("…", text)
+    return bool(_AT_A_LINE.search(prose) or (prose.endswith((">", "}", "]")) and _ANYWHERE.search(prose)))
+
+
+def _names_a_tool(value: object, tools: Container[str]) -> bool:
+    """Some templates have no markup: a call is a bare object with a name and arguments."""
+    if isinstance(value, dict):
+        value = value.get("tool_calls", value)
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, dict) and isinstance(first.get("function"), dict):
+        first = first["function"]
+    if not isinstance(first, dict) or not isinstance(name := first.get("name"), str):
+        return False
+    return name in tools and ("arguments" in first or "parameters" in first)

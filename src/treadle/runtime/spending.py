@@ -1,0 +1,79 @@
+"""Requests in flight count against the limits that a tree shares, so that many cannot pass one together."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from treadle.core import budget
+from treadle.core.messages import Usage
+from treadle.core.state import State
+
+ASSUMED_REPLY = 16_000  # tokens, for an agent that sets no `max_tokens`
+
+
+@dataclass(eq=False)
+class Reservation:
+    agent: str
+    estimate: Usage  # with no cost, if the model gives its price only with its reply
+    used: Usage | None = None  # set by whoever gets the reply
+
+
+class Meter:
+    """The requests in flight under one run's limits: its own and its descendants'."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._in_flight: list[Reservation] = []
+        self._dearest: dict[str, Usage] = {}  # by agent
+        self._freed = asyncio.Event()
+
+    def is_limited(self) -> bool:
+        limits = self._state.setup.limits
+        return limits.tokens is not None or limits.cost is not None
+
+    def is_full(self) -> bool:
+        if not self._in_flight:
+            return False
+        left, (tokens, costs) = budget.left(self._state), zip(*map(self._most, self._in_flight), strict=True)
+        return sum(tokens) >= left.get("tokens", math.inf) or ("cost" in left and sum(costs) >= left["cost"])
+
+    def _most(self, reservation: Reservation) -> tuple[float, float]:
+        """An estimate can be wrong, so a request counts for no less than the dearest that has ended."""
+        known = [reservation.estimate, *self._dearest.values()]
+        if reservation.estimate.cost is None and reservation.agent not in self._dearest:
+            return max(each.tokens for each in known), math.inf
+        return max(each.tokens for each in known), max(each.cost or 0.0 for each in known)
+
+    async def wait(self) -> None:
+        self._freed.clear()
+        await self._freed.wait()
+
+    def add(self, reservation: Reservation) -> None:
+        self._in_flight.append(reservation)
+
+    def remove(self, reservation: Reservation) -> None:
+        self._in_flight.remove(reservation)
+        if (used := reservation.used) is not None:
+            known = used, self._dearest.get(reservation.agent, used)
+            self._dearest[reservation.agent] = max(known, key=lambda each: (each.cost or 0.0, each.tokens))
+        self._freed.set()
+
+
+@asynccontextmanager
+async def reserved(
+    meters: Sequence[Meter], agent: str, estimate: Callable[[], Usage]
+) -> AsyncIterator[Reservation]:
+    """Wait until the requests in flight leave room under every limit. Record what is used before leaving."""
+    meters = [meter for meter in meters if meter.is_limited()]
+    while full := next(filter(Meter.is_full, meters), None):
+        await full.wait()
+    reservation = Reservation(agent, estimate() if meters else Usage())
+    for meter in meters:
+        meter.add(reservation)
+    try:
+        yield reservation
+    finally:
+        for meter in meters:
+            meter.remove(reservation)
