@@ -30,6 +30,7 @@ async def test_the_rules_hold(seed, wire):
     assert not any(SECRET.encode() in seen.raw for seen in wire.seen)
     assert SECRET.encode() not in msgspec.json.encode(story.journals)
     effects_are_accounted_for(story)
+    nothing_is_done_twice_unasked(story)
     await projections_agree(story)
     for journal in story.journals.values():
         done_is_earned(journal)
@@ -51,6 +52,18 @@ def effects_are_accounted_for(story):
             assert times <= approved["approval", run, call] + approved["uncertain", run, call]
         if tool not in ("read", "big"):
             assert times <= 1 + approved["uncertain", run, call]
+
+
+def nothing_is_done_twice_unasked(story):
+    """By any call of any run in the tree. The model repeats only calls and tasks that did not finish."""
+    events = [event for journal in story.journals.values() for event in journal]
+    requests = {event.request.id: event.request for event in events if isinstance(event, e.Requested)}
+    approved = [
+        requests[x.request] for x in events if isinstance(x, e.Decided) and x.decision.verb == "approve"
+    ]
+    repeats = Counter((each.tool, each.arguments.get("n")) for each in approved if each.kind == "uncertain")
+    for (tool, n), times in story.outside.items():
+        assert tool in ("read", "big") or times <= 1 + repeats[tool, n], (tool, n)
 
 
 async def projections_agree(story):

@@ -1,10 +1,11 @@
-"""Seeded runs in which everything happens: odd replies, errors, people, cancels, messages and crashes.
+"""Seeded runs in which everything happens: odd replies, timeouts, outages, people, cancels and crashes.
 
 with simulated_server() as wire:
     story = await simulate(seed, wire, store)      # story.agent, story.run, story.journals, story.effects
 """
 
 import asyncio
+import json
 import random
 import re
 from collections import Counter
@@ -42,6 +43,7 @@ def _answer(seen, rng):
         options = [
             call(name, n=n) for name in ("pay", "pay", "read", "mail", "mail", "drop", "write", "big", "boom")
         ]
+        options += [call("hang", n=n), call("cut", n=n)]
         options += [call("ask_human", question="Which?"), call("nope"), raw_call("pay", '{"n": ')]
         if "dispatch_agent" in seen.tools:
             name = seen.schemas["dispatch_agent"]["properties"]["agent"]["enum"][0]
@@ -50,6 +52,13 @@ def _answer(seen, rng):
             options += [call("accept")] * 4
         return rng.choice(options)
 
+    task = re.match(r"Task (\d+)", seen.prompt)
+    if task and seen.turn == 1:  # so a child that started afresh would do it again
+        return call(("pay", "pay", "hang", "cut")[int(task[1]) % 4], n=int(task[1]))
+    if task and rng.random() < 0.3:
+        return error(503)
+    if (again := _retries(seen, rng)) and rng.random() < 0.8:
+        return calls(*again)
     roll = rng.random()
     if roll < 0.5:
         return calls(*(one() for _ in range(rng.randint(1, 3))), thought=rng.choice(["", "Hmm."]))
@@ -60,6 +69,19 @@ def _answer(seen, rng):
     if roll < 0.68:
         return rng.choice([say(""), error(500), say("Cut").but(cut="clean")])
     return say(f"Answer {rng.randrange(100)}")
+
+
+def _retries(seen, rng):
+    """The last reply's calls that did not finish, made again, and a task now and then in other words."""
+    last = next((item.calls for item in reversed(seen.messages) if item.role == "assistant"), [])
+    again = []
+    for (_, name, arguments), result in zip(last, seen.results[-len(last) :], strict=False):
+        if re.match(r".*may have had effects|\[Agent \w+ did not finish|ConnectionResetError", result):
+            arguments = json.loads(arguments) if isinstance(arguments, str) else dict(arguments)
+            if "task" in arguments and rng.random() < 0.3:
+                arguments["task"] += ", please"
+            again.append(call(name, **arguments))
+    return again
 
 
 class Crashing:
@@ -89,6 +111,7 @@ class Story:
     run: str
     agent: Agent = None
     effects: Counter = field(default_factory=Counter)  # (tool, run, call): how many times it ran
+    outside: Counter = field(default_factory=Counter)  # (tool, n): the same, as the other system sees it
     faults: list = field(default_factory=list)  # what the tools saw that must never happen
     journals: dict = field(default_factory=dict)
     sent: list = field(default_factory=list)
@@ -98,6 +121,7 @@ class Story:
 def build_agent(rng, story, store):
     async def effect(name, n, context):
         story.effects[name, context.run, context.call] += 1
+        story.outside[name, n] += 1
         if n < 0:
             story.faults.append(f"{name} ran from a reply that was cut or refused")
         recorded = await store.events(context.run)
@@ -118,8 +142,19 @@ def build_agent(rng, story, store):
     def boom(text):
         raise RuntimeError(f"{text} failed with {SECRET}")
 
+    def cut(text):
+        raise ConnectionResetError(text)
+
+    @tool(timeout=0.01)
+    async def hang(n: int, context: Context) -> None:
+        story.effects["hang", context.run, context.call] += 1
+        story.outside["hang", n] += 1
+        await asyncio.sleep(30)
+
     tools = [
         make("pay"),
+        hang,
+        make("cut", cut),
         make("read", idempotent=True),
         make("mail"),
         make("drop"),
