@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager
 import pytest
 from support.wire import call, calls, say
 
-from treadle import Agent, Cancelled, RunBusy, Runs, tool
+from treadle import Agent, Cancelled, Context, RunBusy, Runs, tool
 from treadle.core.errors import ToolSourceError
 from treadle.core.events import CallFinished, Started
 from treadle.core.messages import Text, ToolSpec
 from treadle.core.ports.tool import Tool
-from treadle.runtime import launch
+from treadle.runtime import launch, vigil
 from treadle.runtime.journal import Journal
 from treadle.runtime.launch import host_for
 
@@ -217,3 +217,79 @@ async def test_a_started_call_is_synced_even_if_a_fetch_of_mail_wrote_it():
     await journal.commit(sync=True)
     await journal.release()
     assert spy.synced == [False, True]
+
+
+async def test_a_started_call_and_an_outcome_are_synced_and_a_result_need_not_be(model, pay):
+    class Spy:
+        def __init__(self):
+            self.store, self.last_of = Runs().store, {}
+
+        def __getattr__(self, name):
+            return getattr(self.store, name)
+
+        async def append(self, lease, seq, events, summary, *, sync, **options):
+            self.last_of |= {type(event).__name__: sync for event in events[-1:]}
+            return await self.store.append(lease, seq, events, summary, sync=sync, **options)
+
+    model(call("pay", to="ann"), "Paid.")
+    await Agent(tools=[pay]).run("Go", store=(spy := Spy()))
+    assert [spy.last_of[name] for name in ("CallStarted", "CallFinished", "Stopped")] == [True, False, True]
+
+
+async def test_what_is_posted_from_outside_is_synced(model, pay, monkeypatch):
+    model(call("pay", to="ann"))
+    [request] = (await Agent(tools=[pay], permissions={"ask": ["pay"]}).run("Go")).requests
+    runs, synced = Runs(), []
+    write = runs.store.database.write
+    monkeypatch.setattr(
+        runs.store.database,
+        "write",
+        lambda work, *, sync=True, **options: synced.append(sync) or write(work, sync=sync, **options),
+    )
+    await runs.approve(request.id)
+    assert synced == [True]
+
+
+@pytest.mark.parametrize("ends", [True, False])
+async def test_a_cancelled_tool_is_waited_for_while_it_cleans_up_but_not_for_ever(model, monkeypatch, ends):
+    entered, cleaned, let_go = asyncio.Event(), [], asyncio.Event()
+
+    async def work() -> None:
+        try:
+            entered.set()
+            await asyncio.Future()
+        finally:
+            await (asyncio.sleep(0.05) if ends else let_go.wait())
+            cleaned.append(True)
+
+    if not ends:
+        monkeypatch.setattr(vigil, "GRACE", 0.05)
+    model(call("work"))
+    task = asyncio.create_task(Agent(tools=[work]).run("Go", run_id="r1"))
+    await entered.wait()
+    await Runs().cancel("r1")
+    assert ((await task).name, bool(cleaned)) == ("cancelled", ends)
+    let_go.set()
+
+
+@pytest.mark.parametrize("idempotent", [True, False])
+async def test_after_a_crash_a_repeat_keeps_its_key_and_a_message_closes_the_call(model, idempotent):
+    keys, entered = [], asyncio.Event()
+
+    @tool(idempotent=idempotent)
+    async def charge(context: Context) -> str:
+        keys.append(context.idempotency_key)
+        if len(keys) == 1:
+            entered.set()
+            await asyncio.Future()
+        return "Charged."
+
+    model(call("charge"), lambda seen: seen.results[-1])
+    agent, host = Agent(tools=[charge]), host_for({})
+    driver = asyncio.create_task(launch.start(host, agent, (Text("Go"),), {"run_id": "r1"}))
+    await entered.wait()
+    host.leaving = True  # so the journal is left as a crash would leave it
+    driver.cancel()
+    await asyncio.wait([driver])
+    answer = (await agent.send("r1", "Well?")).output
+    assert (keys, "may have had effects" in answer) == ([keys[0]] * (1 + idempotent), not idempotent)
