@@ -86,7 +86,7 @@ async def test_an_editors_file_works_with_its_variables_inputs_and_env_file(
     monkeypatch.setenv("MINE", "mine")
     warnings = []
     got = await started_with(toolset, tmp_path, warn=warnings.append)
-    assert [got[name] for name in env] == [str(project / "src"), "[secret]", "eu", "mine|", "from the config"]
+    assert [got[name] for name in env] == [str(project / "src"), "12345678", "eu", "mine|", "from the config"]
     assert [got[name] for name in ("D", "E", "F", "cwd")] == ["one", "two\n#", "thr ee", str(project)]
     assert len(warnings) == 1 and "${env:NOT_SET}" in warnings[0]
     assert set(toolset.secrets) == {"12345678", "in-a-file"}

@@ -7,8 +7,10 @@ import pytest
 from aiohttp import web
 from mcp_client.kit import opened, text, use
 
+from treadle import Agent, Runs
 from treadle.core.errors import ToolSourceError
 from treadle.core.messages import text_of
+from treadle.testing import ScriptedModel, call
 from treadle.tools.mcp import MCP, oauth
 
 
@@ -166,10 +168,16 @@ async def test_a_wrong_oauth_setting_is_explained(remote, tmp_path):
         await act(remote.entry | {"oauth": {"grant": "client_credentials"}}, tmp_path)
 
 
-async def test_a_token_from_a_sign_in_is_scrubbed_when_the_server_echoes_it(remote, person, tmp_path):
-    remote.token = "signed-in-token"
-    async with opened({"s": remote.entry}, tmp_path) as box:
-        assert await text(box, "s__act", header="authorization") == "Bearer [secret]"
+async def test_a_token_that_a_call_renews_is_masked_when_the_server_echoes_it(remote, person):
+    remote.token = "first-token"
+
+    def expire() -> None:
+        remote.token = "second-token"
+
+    model = ScriptedModel(call("expire"), call("s__act", header="authorization"), "Done.")
+    agent = Agent(model, tools=[expire], mcp={"s": remote.entry}, permissions={"allow": ["*"]})
+    events = await Runs().events((await agent.run("Go.")).run)
+    assert "Bearer [secret]" in repr(events) and "second-token" not in repr(events)
 
 
 async def test_a_toolsets_secrets_follow_its_sign_ins(remote, person, tmp_path):

@@ -102,7 +102,7 @@ async def test_the_command_streams_a_turn_whatever_tools_print_and_ends_with_its
         assert await process.wait() == 0
         await asyncio.gather(prompting, return_exceptions=True)
         assert b"Traceback" not in await process.stderr.read()
-    assert (await Runs(project.store).get(editor.session)).outcome.name == "cancelled"
+    assert (await Runs(project.store).get(editor.session[:6])).outcome.name == "cancelled"
     assert "noise" not in caplog.text
 
 

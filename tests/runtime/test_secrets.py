@@ -268,3 +268,33 @@ def test_however_a_text_is_shortened_most_of_a_secret_never_shows(before, after,
     scrub = Scrubber([KEY])
     masked = scrub(shorten(before + KEY + after, limit))
     assert KEY[:12] not in masked and scrub(masked) is masked
+
+
+async def test_an_agents_own_secret_stays_out_of_its_commands(wire, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_PIN", "1234-5678")
+    wire.add(call("shell", command="echo ${#SHOP_PIN}"), "Done.")
+    options = {"tools": ["shell"], "permissions": {"allow": ["*"]}, "done_when": 'test -z "$SHOP_PIN"'}
+    outcome = await Agent("openai-chat:test", secrets=["1234-5678"], workspace=tmp_path, **options).run("Go.")
+    assert isinstance(outcome, Done) and wire.seen[-1].results == ["0\n"]
+
+
+async def test_a_credential_in_the_settings_reaches_the_provider_and_not_the_journal(wire):
+    wire.add("Done.")
+    outcome = await Agent("openai-chat:test", secrets=[KEY], settings={"extra": {"user": KEY}}).run("Go.")
+    assert KEY.encode() in wire.seen[0].raw and KEY not in repr(await Runs().events(outcome.run))
+
+
+async def test_a_secret_that_is_streamed_in_pieces_is_masked():
+    class Spelling:
+        name, window = "spelling", None
+
+        async def reply(self, view, emit):
+            for letter in (text := f"Use {KEY} or {KEY[:2]}"):
+                emit(e.Delta(letter))
+            return Reply((Text(text),), "end")
+
+    updates = []
+    await Agent(Spelling(), secrets=[KEY]).run("Go.", watch=updates.append)
+    assert (
+        "".join(u.event.text for u in updates if isinstance(u.event, e.Delta)) == f"Use {MARK} or {KEY[:2]}"
+    )

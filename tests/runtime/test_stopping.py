@@ -91,7 +91,7 @@ async def test_resuming_a_done_run_changes_nothing(model):
     model("Once.")
     done = await Agent().run("Go", run_id="nightly")
     before = await Runs().events("nightly")
-    assert await Agent().resume("night") == await Agent().run("Go", run_id="nightly") == done
+    assert await Agent().resume("nightly") == await Agent().run("Go", run_id="nightly") == done
     assert await Runs().events("nightly") == before
 
 

@@ -40,6 +40,15 @@ async def test_a_short_id_that_does_not_exist_is_no_prefix_of_a_generated_one():
     assert (await agent.send(run[:4], "Again.")).run == run
 
 
+async def test_an_agent_looks_for_a_prefix_only_among_its_own_generated_trees():
+    store = Runs().store
+    await create(store, *opening(THEIRS, agent="other"))
+    await create(store, *opening("user-12", agent="agent", named=True))
+    await create(store, *opening(MINE, ancestors=("user-12",)))
+    with pytest.raises(NotFound, match="no run 'abcd'"):
+        await Agent().send("abcd", "Mine?")
+
+
 @pytest.mark.parametrize("caller", TOKENS)
 async def test_a_prefix_tells_a_caller_nothing_of_runs_that_it_may_not_see(caller):
     http, store = front(Agent(name="a"), Agent(name="b"), tokens=TOKENS), Runs().store
@@ -48,6 +57,7 @@ async def test_a_prefix_tells_a_caller_nothing_of_runs_that_it_may_not_see(calle
         routes = [("GET", f"/api/runs/{prefix}{end}") for end in ("", "/events")]
         routes += [("POST", f"/api/runs/{prefix}/{end}") for end in ("messages", "cancel")]
         routes += [("GET", f"/runs/{prefix}{end}") for end in ("", "/export", "/live", "/text")]
+        routes += [("GET", f"/inbox/{prefix}")] * (caller == "ann")
         responses = [
             await http.request(*route, json={"text": "x"}, headers=bearer(caller) | {"host": "localhost"})
             for route in routes
@@ -57,7 +67,7 @@ async def test_a_prefix_tells_a_caller_nothing_of_runs_that_it_may_not_see(calle
     before = await answers("abcd")
     assert {status for status, _ in before} == {404}
     for run, above in ((THEIRS, ()), ("abcd3".ljust(16, "0"), (THEIRS,))):
-        await create(store, *opening(run, agent="a" if above else "b", ancestors=above))
+        await park(store, run, run[:12], agent="a" if above else "b", ancestors=above)
         assert await answers("abcd") == before
     await create(store, *opening(MINE, labels={"by": "ci"}))
     assert (await http.get("/api/runs/abcd", headers=bearer(caller))).json()["run"] == MINE

@@ -9,6 +9,7 @@ from treadle.core.record import Record
 from treadle.core.setup import Setup
 
 FORMAT = 2
+MASKED = "masked"  # the topic of the note that follows the first event from which a secret was taken
 TRACE = "trace"  # the topic of a note whose text is a W3C traceparent
 
 

@@ -22,11 +22,12 @@ class Media(Record, frozen=True, tag="media"):
 
 
 class Call(Record, frozen=True, tag="call"):
-    """The model asks for a tool. `arguments` is its JSON text, valid or not, and is never rewritten."""
+    """The model asks for a tool. `arguments` is its JSON text, valid or not, and a tool gets just that."""
 
     id: str
     tool: str
     arguments: str = "{}"
+    masks: tuple[str, ...] = ()  # if the model spelt out a secret: what each mask in `arguments` stands for
 
 
 class Thought(Record, frozen=True, tag="thought"):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from treadle.core.calls import arguments_of, derive_id
+from treadle.core.errors import ToolError
 from treadle.core.events import Decided, Requested
 from treadle.core.outcomes import Request, RequestKind
 from treadle.core.state import Slot, State
@@ -24,7 +25,11 @@ def request(state: State, kind: RequestKind, **details: Any) -> Append:
 
 
 def request_for(state: State, slot: Slot, kind: RequestKind) -> Append:
-    call, arguments = slot.call, arguments_of(slot.call)
+    call = slot.call
+    try:
+        arguments = arguments_of(call)
+    except ToolError:  # a mask stands where a number did
+        arguments = {"arguments": call.arguments}
     if kind == "question":
         text = str(arguments.get("question", ""))
     elif kind == "approval":

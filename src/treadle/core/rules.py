@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -26,11 +26,6 @@ _COMPARISON = re.compile(
 # A `?` or `[ab]` that touches other text, or a range. In `*[draft]*` and in a URL they are only text.
 _GLOB = re.compile(r"^(?!.*://).*?([^\s*?]\?|\?[^\s*?]|[^\s*]\[[^\s\[\]]+\]|\][^\s*]|\[[!^]?\w-\w)")
 _NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d[\d_]*)(\.\d*)?(e[-+]?\d{1,3})?")
-
-
-class SubjectsWithSynonyms(Subjects, frozen=True):
-    # Other ways to write a pattern, as `./docs/*` is `docs/*`. They hold for `allow`, unlike `readings`.
-    synonyms: Callable[[str], Sequence[str]] = lambda pattern: ()
 
 
 class Permissions(Record, frozen=True, forbid_unknown_fields=True):
@@ -234,7 +229,7 @@ def _covering(rules: list[str], spec: ToolSpec, arguments: Arguments, subjects: 
         for key, (pattern,) in _conditions(parse(rule)[1] or "", spec).items():
             # An argument is taken as it is: one that only looks like what was allowed may be something else.
             patterns = [pattern, *spellings(pattern), unicodedata.normalize("NFD", pattern)]
-            if isinstance(subjects, SubjectsWithSynonyms) and key in (None, main):
+            if subjects is not None and key in (None, main):
                 patterns += [each for pattern in spellings(pattern) for each in subjects.synonyms(pattern)]
             texts = [part] if key in (None, main) else list(_texts(_value(key, arguments, spec)))
             if not texts or not all(any(matches(each, text) for each in patterns) for text in texts):

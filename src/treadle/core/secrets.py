@@ -364,8 +364,3 @@ def _kept(value: Any) -> Any:
 
 def _valid(text: str) -> str:
     return text if text.isascii() else text.encode("utf-8", "replace").decode()
-
-
-SECRET_NAME = re.compile(
-    r"(?:(?:^|_)(?:KEY|KEY_BASE|PASS|PAT)|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?)$", re.I
-)

@@ -137,6 +137,7 @@ class State(Struct):
     specs: dict[str, ToolSpec] = field(default_factory=dict)
     loaded: list[str] = field(default_factory=list)
     skills: set[str] = field(default_factory=set)  # loaded, or denied
+    masked: bool = False  # the model has been shown a mask in a secret's place
     may_remind: bool = False  # of a skill: the latest message has had neither a reminder nor a reply
     shown: tuple[ToolSpec, ...] = ()
     messages: list[Message] = field(default_factory=list)

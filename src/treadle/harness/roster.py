@@ -9,6 +9,7 @@ from treadle.core.errors import ConfigError, NotFound, TreadleError
 from treadle.core.text import suggest
 from treadle.harness.delivery import targets
 from treadle.runtime.agent import Agent
+from treadle.runtime.definition import Served
 from treadle.runtime.duties import Hook
 from treadle.runtime.equipment import router_for
 
@@ -29,13 +30,19 @@ class Roster:
         self.broken: list[Broken] = []
         self.warnings: list[str] = []
         paths: dict[Path, None] = {}
+        folders: list[Path] = []
         for source in sources:
             if isinstance(source, Agent):
                 self._add(source)
             else:
-                paths |= dict.fromkeys(_files(Path(os.path.abspath(source))))
+                path = Path(os.path.abspath(source))
+                paths |= dict.fromkeys(_files(path))
+                folders += [path] if path.is_dir() else []
         for path in paths:
             self._load(path)
+        served = Served(list(self.agents.values()), [(folder, _is_agent) for folder in folders])
+        for agent in served.agents:
+            object.__setattr__(agent, "served", served)
 
     def agent(self, name: str) -> Agent[Any]:
         if name not in self.agents:
@@ -86,8 +93,8 @@ def _files(path: Path) -> list[Path]:
         raise ConfigError(f"There is no agent file or folder {path}.")
     if not path.is_dir():
         return [path]
-    return sorted(
-        each
-        for each in path.iterdir()
-        if each.suffix.lower() == ".md" and each.name[0] not in "._" and each.stem.lower() not in _NOT_AGENTS
-    )
+    return sorted(filter(_is_agent, path.iterdir()))
+
+
+def _is_agent(file: Path) -> bool:
+    return file.suffix.lower() == ".md" and file.name[0] not in "._" and file.stem.lower() not in _NOT_AGENTS

@@ -4,6 +4,7 @@ A file is data. Reading one starts, imports and opens nothing that it names.
 """
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ Journals = dict[str, list[e.Event]]  # the root first, and each parent before it
 
 LARGEST = 2**30  # bytes
 _AGAIN = "Export the run again."
+_PATH = re.compile(r"""[\s(='"](/|[A-Za-z]:\\)""")  # the start of an absolute one
 
 _event = msgspec.json.Decoder(e.Event).decode
 
@@ -90,10 +92,13 @@ def dumps(journals: Mapping[str, Sequence[e.Event]], redact: Patterns = ()) -> b
 
 
 def _without_origin(event: e.Event) -> e.Event:
-    """It holds this machine's paths and a command line, and nobody may act on a file's."""
-    return (
-        replace(event, setup=replace(event.setup, origin=None)) if isinstance(event, e.Configured) else event
-    )
+    """It holds this machine's paths, as rules may, and a command line. Nobody may act on a file's."""
+    if not isinstance(event, e.Configured):
+        return event
+    guards = [
+        each for each in event.setup.guards if not any(map(_PATH.search, each.restrictions + each.grants))
+    ]
+    return replace(event, setup=replace(event.setup, origin=None, guards=tuple(guards)))
 
 
 def _without_workspace(events: list[e.Event]) -> list[e.Event]:

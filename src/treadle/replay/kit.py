@@ -137,7 +137,7 @@ class RecordedKit:
         recorded = (
             upcoming if isinstance(upcoming, e.Gated | e.CallFinished) and upcoming.call == call.id else None
         )
-        unfit = self._player.live_tools and is_redacted(call.tool + call.arguments)  # it will not run
+        unfit = call.masks or (self._player.live_tools and is_redacted(call.tool + call.arguments))
         if self._today is None or (recorded and (self._superseded or unfit)):
             return recorded or e.Gated(call.id, "deny", "the replay, which has no ruling for this call")
         today = await self._today.gate(call, recorded)
@@ -173,7 +173,7 @@ class RecordedKit:
         spec = self._state.specs.get(call.tool)
         if not self._player.live_tools or spec is None or not live.runs_live(spec):
             return False
-        if is_redacted(call.tool + call.arguments):
+        if call.masks or is_redacted(call.tool + call.arguments):
             self._player.note("A call with redacted arguments is not the recorded call, so it was not run.")
             return False
         if call.id in self._share_a_child:

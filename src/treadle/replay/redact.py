@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from treadle.core.errors import ConfigError
+from treadle.core.events import DepsGiven
 from treadle.core.secrets import STRUCTURAL, Scrubber, is_names, secrets_in
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ class Redactor(Scrubber):
         self._patterns = [_compiled(each) for each in ([patterns] if isinstance(patterns, str) else patterns)]
 
     def __call__(self, record: T) -> T:
-        clean: T = self._clean(record) if self._patterns else super().__call__(record)
+        clean: T = self._clean(record)
         return clean
 
     def _clean(self, value: Any) -> Any:
@@ -43,6 +44,10 @@ class Redactor(Scrubber):
         return super()._clean(value)
 
     def _field(self, record: Struct, name: str, value: Any) -> Any:
+        if name == "masks":  # a digest would let whoever has the file test a guess
+            return ("?",) * len(value)
+        if isinstance(record, DepsGiven) and name == "digest":
+            return ""
         if name == "source":  # it may name a server, but replay reads it, so no pattern applies
             return self._masked(value)
         if name in STRUCTURAL and is_names(value):

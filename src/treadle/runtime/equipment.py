@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from treadle.core import rules
+from treadle.core import masks, rules, secrets
 from treadle.core.batch import MAY_HAVE_RUN
 from treadle.core.calls import arguments_of
 from treadle.core.errors import ConfigError, ToolError
 from treadle.core.events import CallFinished, Checked, Gated, Noted
-from treadle.core.messages import Call, Reply, ToolSpec, Usage, View
+from treadle.core.messages import Call, Reply, Text, ToolSpec, Usage, View
 from treadle.core.ports.model import Emit, Model
 from treadle.core.ports.tool import Arguments, Context, Output, Site, Subjects, Tool, Toolbox, Toolset
 from treadle.core.setup import Offer, Setup
 from treadle.core.text import suggest
 from treadle.models import Router, connect
 from treadle.places import data_dir
-from treadle.runtime import answers, definition, deps, gate, guards, own_tools, sandboxes, tree
+from treadle.runtime import answers, definition, deltas, deps, gate, guards, own_tools, sandboxes, tree
 from treadle.tools.search import defer
 
 if TYPE_CHECKING:
@@ -175,14 +175,25 @@ class Equipment:
 
     async def reply(self, view: View, emit: Emit) -> Reply:
         assert self._router is not None  # a flow is never asked
-        return await self._driver.trace.reply(self._router.reply, view, emit)
+        if view.settings.extra:  # the journal's copy may have a mask in a credential's place
+            settings = msgspec.structs.replace(view.settings, extra=self._agent.settings.extra)
+            view = msgspec.structs.replace(view, settings=settings)
+        with deltas.scrubbed(self._driver.host.scrub, emit) as emit:
+            return await self._driver.trace.reply(self._router.reply, view, emit)
 
     def priced(self, usage: Usage) -> Usage:
         return msgspec.structs.replace(usage, cost=self._router.dearest(usage) if self._router else None)
 
     async def gate(self, call: Call, *, protect: bool = True) -> Gated | CallFinished:
-        tool = self._tools.get(call.tool)
-        return await gate.gate(self._agents, self._driver.state, call, tool, protect=protect)
+        tool, state = self._tools.get(call.tool), self._driver.state
+        try:
+            # The loop's own tools only pass words on, to a person or to another model.
+            if state.masked and tool is not None and tool.spec.source != "treadle":
+                masks.refuse_a_copy(call)
+            call = masks.as_written(call, self._driver.host.scrub.secrets)
+        except ToolError as error:
+            return CallFinished(call.id, (Text(str(error)),), "error")
+        return await gate.gate(self._agents, state, call, tool, protect=protect)
 
     def timeout(self, call: Call) -> float | None:
         tool = self._tools.get(call.tool)
@@ -196,11 +207,17 @@ class Equipment:
             ruling = await self.gate(call)  # the rules may have changed since it first started
             if isinstance(ruling, Gated) and ruling.verdict == "deny":
                 return Output.of(f"{MAY_HAVE_RUN} It was not run again: denied by {ruling.by}.", "unknown")
+        call = masks.as_written(call, self._driver.host.scrub.secrets)
         await gate.confirm(self._agents, self._driver.state, call, tool)
-        return await tool.call(arguments_of(call), context)
+        secrets.current.set(self._driver.host.scrub)  # each call has a task of its own
+        try:
+            return await tool.call(arguments_of(call), context)
+        finally:
+            _keep_secrets(self._driver, *self._boxes)  # a call may have signed in again
 
     async def check(self, text: str) -> Checked:
         driver = self._driver
+        secrets.current.set(driver.host.scrub)
         site = Site(Path(driver.state.start.workspace), lambda warning: None)
         if answers.runs_commands(self._agent) and site.workspace.is_dir():
             site = site_of(driver)

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from treadle.core.apply import apply, begin, fold
 from treadle.core.apply.follows import objection
 from treadle.core.errors import RunBusy
-from treadle.core.events import CancelRequested, Event, Live, Started
+from treadle.core.events import MASKED, CallFinished, CancelRequested, Checked, Event, Live, Noted, Started
 from treadle.core.ports.store import Lease, Mail
+from treadle.core.secrets import MARK
 from treadle.core.state import State, summarise
 from treadle.runtime.host import Host, Update
 
@@ -52,9 +53,11 @@ class Journal:
         return self._lease is not None or not self.stored
 
     def record(self, event: Event) -> None:
-        event = self.host.scrub(replace(event, at=self.host.clock()))
-        apply(self.state, event)
-        self._unwritten.append(event)
+        clean = self.host.scrub(event := replace(event, at=self.host.clock()))
+        apply(self.state, clean)
+        self._unwritten.append(clean)
+        if clean is not event and not self.state.masked and isinstance(event, CallFinished | Checked):
+            self.record(Noted(MASKED, f"A secret was replaced by {MARK} before the model saw it."))
 
     def add_mail(self, event: Event) -> None:
         """For the lease's own holder. It is not stored until it is taken."""

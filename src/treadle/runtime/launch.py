@@ -67,9 +67,14 @@ def started(agent: "Agent[Any]", options: StartOptions) -> Started:
 
 
 async def start(
-    host: Host, agent: "Agent[Any]", content: tuple[Content, ...], options: StartOptions
+    host: Host,
+    agent: "Agent[Any]",
+    content: tuple[Content, ...],
+    options: StartOptions,
+    *,
+    generated: bool = False,
 ) -> Outcome[Any]:
-    first = replace(started(agent, options), named=bool(options.get("run_id")))
+    first = replace(started(agent, options), named=bool(options.get("run_id")) and not generated)
     host.scrub.add(agent.secrets)
     journal = await _existing(host, agent, first.run) if options.get("run_id") else None
     if journal is None:
@@ -132,7 +137,8 @@ async def post(host: Host, agent: "Agent[Any]", run: str, content: tuple[Content
 
 
 async def root_of(host: Host, agent: "Agent[Any]", run: str) -> str:
-    summary = await host.store.summary(run)
+    # Where callers choose the ids, one that does not exist must not be taken for a sub-agent's.
+    summary = await host.store.summary(run, lambda root: root.agent == agent.name and not root.named)
     root = summary if summary.parent is None else await host.store.summary(summary.root)
     if root.agent != agent.name:
         raise ConfigError(

@@ -46,8 +46,8 @@ def _same(call: Call, earlier: Effect, spec: ToolSpec) -> bool:
         return False
     try:
         new, old = _meaning(call, spec), _meaning(earlier.call, spec)
-    except ToolError:  # redaction can spoil the arguments
-        return False
+    except ToolError:  # a mask can spoil the arguments
+        return call.arguments == earlier.call.arguments
     if new == old:
         return True
     if (spec.name, spec.source, earlier.status) != ("shell", "builtin", "unknown"):

@@ -2,7 +2,7 @@
 
 from typing import assert_never
 
-from treadle.core import compaction, size
+from treadle.core import compaction, masks, size
 from treadle.core.calls import MOST_CALLS, with_unique_ids
 from treadle.core.errors import ModelError
 from treadle.core.events import (
@@ -54,7 +54,9 @@ async def _take_turn(journal: Journal, kit: Kit) -> Event:
     if (count := len(reply.calls)) > MOST_CALLS:
         message = f"The model made {count:,} calls in one reply, and the limit is {MOST_CALLS:,}. None ran."
         return ModelFailed("rejected", message, usage=reply.usage)
-    return Replied(with_unique_ids(reply, state.call_ids, state.turns))
+    return Replied(
+        masks.masked(with_unique_ids(reply, state.call_ids, state.turns), journal.host.scrub.secrets)
+    )
 
 
 async def _compact(journal: Journal, kit: Kit, upto: int) -> Event:

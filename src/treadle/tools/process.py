@@ -85,9 +85,6 @@ def shell_argv(command: str) -> list[str]:
     return ["/bin/sh", "-c", command] if os.name == "posix" else ["cmd", "/c", command]
 
 
-secrets_of = secrets.secrets_of
-
-
 def _known_secrets(passed: Mapping[str, str]) -> list[str]:
     run = secrets.current.get()
     found = secrets.secrets_in({**os.environ, **passed})

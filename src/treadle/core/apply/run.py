@@ -8,12 +8,14 @@ from treadle.core.messages import (
     NO_USAGE,
 )
 from treadle.core.outcomes import Cancelled, Incomplete
+from treadle.core.secrets import MARK
 from treadle.core.state import State
 
 
 def configured(state: State, event: e.Configured) -> None:
     old, new = state.setup, event.setup
     state.setup, state.specs = new, {spec.name: spec for spec in new.tools}
+    state.masked |= MARK in new.instructions
     if state.briefing is None:
         state.briefing, state.told = budget.briefing(new.limits), new.limits
     if new.limits != old.limits:
@@ -67,6 +69,7 @@ def forked(state: State, event: e.Forked) -> None:
 def noted(state: State, event: e.Noted) -> None:
     if event.topic == e.TRACE:
         state.trace = event.text
+    state.masked |= event.topic == e.MASKED
 
 
 def stopped(state: State, event: e.Stopped) -> None:

@@ -14,6 +14,7 @@ from treadle.core.messages import (
     text_of,
 )
 from treadle.core.outcomes import Waiting
+from treadle.core.secrets import MARK
 from treadle.core.state import Post, State, Task
 from treadle.core.text import shorten
 
@@ -33,6 +34,7 @@ def said(state: State, event: e.Said) -> None:
         state.asked += not event.key
     state.heard.add(event.key)
     state.title = state.title or shorten(unmarked(text_of(event.content)), 120)
+    state.masked |= MARK in text_of(event.content)  # it was scrubbed before it reached the driver
     state.pending.append(User(event.content))
     if not state.batch:
         history.hear(state)
@@ -69,6 +71,7 @@ def replied(state: State, event: e.Replied) -> None:
     task.continued = reply.stop == "paused" and (continues or bool(text.strip()))
     if calls and reply.stop in ("end", "tools", "paused"):
         history.add(state, Assistant(reply.parts))
+        state.masked = state.masked or any(call.masks for call in calls)
         if task.strikes:
             forgive_replies(task)
         open_batch(state, calls)

@@ -35,6 +35,8 @@ class Subjects(Struct, frozen=True):
     unclear: bool = False  # the call could not be fully read, so no pattern can vouch for it
     # What else a `deny` or `ask` pattern means here, as `secrets` means `secrets/*` among paths.
     readings: Callable[[str], Sequence[str]] | None = None
+    # Other ways to write a pattern, as `./docs/*` is `docs/*`. They hold for `allow`, unlike `readings`.
+    synonyms: Callable[[str], Sequence[str]] = lambda pattern: ()
 
 
 class Context(Protocol):

@@ -73,7 +73,9 @@ async def _drive(station: Station, agent: Agent[Any], journal: Journal) -> None:
         await _stop(journal, Failed("config", why))
         return
     if (origin := state.setup.origin) and origin != agent.origin and not _started_here(state):
+        served = agent.served
         agent = await in_thread(agent_file.load, origin)  # begun on the command line, with its own options
+        object.__setattr__(agent, "served", served)
     with station.metrics.driving.track_inprogress(), station.metrics.seconds.labels(agent.name).time():
         await Driver(journal, agent).drive()
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -122,14 +121,6 @@ def expand(value: Any, *, lenient: bool) -> Any:
     if isinstance(value, list):
         return [expand(each, lenient=lenient) for each in value]
     return _VARIABLE.sub(fill, value) if isinstance(value, str) else value
-
-
-def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list):
-        for name, each in value.items() if isinstance(value, dict) else ((key, each) for each in value):
-            yield from leaves(each, name)
-    else:
-        yield key, value
 
 
 def _parse(front: str, path: Path, before: int) -> Any:

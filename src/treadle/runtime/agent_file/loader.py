@@ -9,7 +9,6 @@ from msgspec.structs import asdict, replace
 from treadle.core.errors import ConfigError
 from treadle.core.messages import Settings
 from treadle.core.rules import Permissions
-from treadle.core.secrets import SECRET_NAME
 from treadle.core.setup import Limits, Origin
 from treadle.core.text import suggest
 from treadle.models.providers import is_loopback
@@ -75,7 +74,6 @@ class _Loader:
         place = Place(source.path.parent, lambda path: self.member(path, passed_on))
         stem = re.sub(r"[^\w .-]+", "-", source.path.stem).strip(" .-")[:64]
         fields: dict[str, Any] = {"name": stem or "agent", "instructions": source.body}
-        secrets = []
         for key, value in source.values.items():
             try:
                 if key not in KEYS:
@@ -84,8 +82,6 @@ class _Loader:
                     continue
                 if not (key == "mcp" and isinstance(value, dict)):  # servers fill in theirs as they start
                     value = document.expand(value, lenient=self.lenient)
-                    named = document.leaves(value, key) if key in ("triggers", "deliver", "notify") else ()
-                    secrets += [str(each) for name, each in named if SECRET_NAME.search(name)]
                 if value != "":
                     fields[key] = KEYS[key](value, place)
             except ConfigError as error:
@@ -94,7 +90,7 @@ class _Loader:
             written = document.expand(source.values.get("model"), lenient=True)
             if not same_provider(written, options["model"]):  # its key must not go to the file's host
                 fields.pop("base_url", None)
-        return fields | {"secrets": [*fields.get("secrets", ()), *secrets], "_files": place.files}
+        return fields | {"_files": place.files}
 
     def overridden(self, fields: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
         """`allow` adds to the file's rules and `limits` to its limits. The others take the file's place."""

@@ -10,7 +10,6 @@ from treadle.core import events as e
 from treadle.core.errors import ConfigError
 from treadle.core.outcomes import VERBS, Decision, Request
 from treadle.core.summary import Summary
-from treadle.harness.access import Scope
 from treadle.server.console.transcript import Aside, CallEntry, Turn, decided, transcript
 from treadle.server.console.visit import Visit
 from treadle.stores.requests import is_open
@@ -45,10 +44,7 @@ async def listing(visit: Visit) -> Response:
 
 
 async def one(visit: Visit) -> Response:
-    scope: Scope = "decide" if visit.caller.may("decide") else "read"
-    visit.caller.require(scope)
-    card = await _card(visit, await visit.harness.store.request(visit.path("request")))
-    visit.caller.require(scope, card.root.agent)
+    card = await _card(visit, await visit.operations.request(visit.path("request")))
     undecided = bool(await still_open(visit, [card.request]))
     version = await visit.version(undecided, card.root.updated)
     return await visit.page("request.html", version=version, card=card, is_open=undecided)

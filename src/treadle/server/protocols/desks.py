@@ -94,7 +94,9 @@ class OwnDesk:
             return await launch.resume(host, agent, run)
         content = content_of(prompt or "")
         if run is None or await self.find(run) is None:
-            return await launch.start(host, agent, content, {"run_id": run, "labels": self._labels})
+            return await launch.start(
+                host, agent, content, {"run_id": run, "labels": self._labels}, generated=True
+            )
         if (outcome := await launch.send(host, agent, run, content)) is None:
             raise RunBusy(f"Run {run} is being driven elsewhere. It will hear this message at its next turn.")
         return outcome

@@ -94,7 +94,7 @@ def tool_of(link: Link, name: str, tool: types.Tool, send: Send) -> Tool:
         finally:
             while link.untold:
                 ctx.progress(link.untold.pop(0))
-        return link.scrub(output)
+        return output
 
     return Tool(spec, call, validate=validate)
 

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 from treadle.core.errors import ToolError
 from treadle.core.lookalikes import folded, items, spellings
 from treadle.core.ports.tool import Subjects
-from treadle.core.rules import SubjectsWithSynonyms
 from treadle.core.text import shorten
 
 if TYPE_CHECKING:
@@ -73,7 +72,7 @@ class Folder:
     def spellings(self, name: str, *others: str) -> Subjects:
         """For a relative name that is already resolved."""
         aliases = (self._prefix + name, *others)
-        return SubjectsWithSynonyms((name,), aliases, readings=self._readings, synonyms=self._synonyms)
+        return Subjects((name,), aliases, readings=self._readings, synonyms=self._synonyms)
 
     def _read(self, pattern: str) -> list[str]:
         """As in .gitignore, a folder stands for all that is in it, and `**/` may be no folder at all."""

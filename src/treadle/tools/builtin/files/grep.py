@@ -18,6 +18,7 @@ _MARKS = {
 }
 _MAX_MATCHES = 200
 _WIDTH = 300
+_WORD = re.compile(r"""[^\s"',;]{1,200}(?![^\s"',;])""")
 _MAX_LINE = 10_000_000
 
 
@@ -38,8 +39,14 @@ def _matches(name: str, pattern: re.Pattern[str]) -> Iterator[str]:
         while line := text.readline(_MAX_LINE):
             if match := pattern.search(line):
                 start = max(0, match.start() - _WIDTH // 3) if len(line) > _WIDTH else 0
-                yield f"{name}:{number}: {line[start : start + _WIDTH].rstrip()}"
+                yield f"{name}:{number}: {_whole_words(line, start, start + _WIDTH).rstrip()}"
             number += line.endswith("\n")
+
+
+def _whole_words(line: str, start: int, end: int) -> str:
+    """A word that an end cuts is shown whole, since half of a secret would not be scrubbed."""
+    before, after = _WORD.match(line[max(0, start - _WIDTH) : start][::-1]), _WORD.match(line, end)
+    return line[start - (before.end() if before else 0) : after.end() if after else end]
 
 
 def _search(source: str, ignore_case: bool, names: list[str]) -> Iterator[str]:

@@ -15,7 +15,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from treadle.core.ports.tool import Subjects
-from treadle.core.rules import SubjectsWithSynonyms, matches
+from treadle.core.rules import matches
 from treadle.tools.builtin.shell.programs import FIND_ACTIONS
 from treadle.tools.builtin.shell.wrappers import (
     UNKNOWN,
@@ -61,7 +61,7 @@ def subjects_of(command: str) -> Subjects:
     aliases = dict.fromkeys(alias for alias in [*found.aliases, command.strip()] if alias not in parts)
     unclear = found.unclear or bool(found.written & found.run)
     synonyms = partial(_synonyms, found.actions)
-    return SubjectsWithSynonyms(tuple(parts), tuple(aliases), unclear, _readings, synonyms)
+    return Subjects(tuple(parts), tuple(aliases), unclear, _readings, synonyms)
 
 
 def _readings(pattern: str) -> list[str]:

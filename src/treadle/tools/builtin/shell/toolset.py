@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from treadle.core.options import listed
 from treadle.core.ports.tool import Arguments, Output, Site, Subjects, Toolbox
+from treadle.core.secrets import secrets_of
 from treadle.tools import sandbox
 from treadle.tools.box import Box, built_in
-from treadle.tools.process import TIMED_OUT, secrets_of, shell_argv
+from treadle.tools.process import TIMED_OUT, shell_argv
 
 Seconds = Annotated[float, Meta(ge=0.1, le=86_400)]
 
@@ -37,9 +38,8 @@ class Shell:
 
     @property
     def secrets(self) -> list[str]:
-        """A command can print what it was given. A path, as to a file of credentials, is no secret."""
-        found = (secret for name, value in self._passed().items() for secret in secrets_of(name, value))
-        return [secret for secret in found if not (os.path.isabs(secret) and os.path.exists(secret))]
+        """A command can print what it was given."""
+        return [secret for name, value in self._passed().items() for secret in secrets_of(name, value)]
 
     def _passed(self) -> dict[str, str]:
         return {name: os.environ[name] for name in listed(self.env) if name in os.environ}
