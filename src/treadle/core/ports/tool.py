@@ -50,7 +50,7 @@ class Context(Protocol):
 
     @property
     def idempotency_key(self) -> str:
-        """The same for every attempt at this call, and different for every other call."""
+        """The same for every attempt at this call, as when the model repeats one whose result is unknown."""
 
     @property
     def deps(self) -> Any:
