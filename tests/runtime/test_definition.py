@@ -15,7 +15,7 @@ from support.command import treadle
 from support.needs import need
 from support.wire import call, calls
 
-from treadle import Agent, Context, Done, Runs, Waiting, export, fork, testing, tool
+from treadle import Agent, Context, Done, Review, Runs, Waiting, export, fork, testing, tool
 from treadle import events as e
 from treadle.testing import replay
 
@@ -92,7 +92,7 @@ async def test_writing_what_defines_an_agent_asks_and_writing_anything_else_does
     assert all(map(os.path.exists, OTHERS))
 
 
-async def test_a_plain_shell_asks_when_it_names_such_a_file_and_may_change_it(model):
+async def test_a_plain_shell_asks_when_it_plainly_changes_such_a_file(model):
     write(FILES)
     free = [
         "cat agent.md | wc -l",
@@ -101,8 +101,27 @@ async def test_a_plain_shell_asks_when_it_names_such_a_file_and_may_change_it(mo
         "echo agent.md > list",
         "ls skills",
     ]
+    free += [
+        f"true || {each} tools.py" for each in ("ruff check", "mypy", "pytest", "black --check", "awk 1")
+    ]
+    free += [
+        "cp tools.py copy.py",
+        "cd code && touch tools.py",
+        "sed -n 1p tools.py",
+        "tar cf a.tar tools.py",
+    ]
+    free += ["""python -c "print(open('tools.py').read())" """, "ls tools.py | xargs wc -l"]
     asks = ["sed -i /deny/d agent.md", "echo > agent.md", "cd code && cp ../x policy.py", "tee $PWD/tools.py"]
     asks += ["""python -c "open('agent.md', 'w')" """, "echo agent.md | xargs touch"]
+    asks += [
+        "cp code/tools.py .",
+        "mv tools.py old",
+        "uv run ruff format tools.py",
+        "ruff check --fix tools.py",
+    ]
+    asks += ["git checkout other -- agent.md", "sh -c 'touch tools.py'", "(cd code; ls); touch tools.py"]
+    asks += ["for f in agent.md; do touch $f; done", "sort -o agent.md a", "timeout 5 truncate -s0 agent.md"]
+    asks += ["python - <<'EOF'\nopen('agent.md', 'w')\nEOF"]
     batch = [call("shell", command=command) for command in (*free, *asks)]
     assert await asked_about(model, Agent.load("agent.md"), *batch) == asks
 
@@ -139,6 +158,69 @@ agent = Agent(model, tools=["files", one, "given.py"], permissions={{"allow": ["
     main = "import made\nprint(*(each.arguments['path'] for each in made.agent.run_sync('Go').requests))"
     write({"main.py": main, "made.py": made, "funcs.py": "def one(): ...", "given.py": "def two(): ..."})
     assert subprocess.check_output([sys.executable, "main.py"], text=True).split() == paths[:-1]
+
+
+def test_what_only_the_calling_program_imports_can_be_changed_and_a_request_names_the_importer():
+    main = """
+import app.calc
+from treadle import Agent
+from treadle.testing import ScriptedModel, call
+model = ScriptedModel([call("write_file", path=path, content="") for path in ("app/calc.py", "deep.py")])
+agent = Agent(model, tools=["files", "given.py"], permissions={"allow": ["*"]})
+print(*(each.text for each in agent.run_sync("Go").requests))
+"""
+    write({"main.py": main, "app/calc.py": "", "given.py": "import near\ndef one(): ..."})
+    write({"near.py": "import deep", "deep.py": ""})
+    assert subprocess.check_output([sys.executable, "main.py"], text=True) == (
+        "Approval is required by the agent's definition, which includes deep.py because near.py imports it.\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "programs"),
+    [
+        ("./fine.sh out.py", ["fine.sh"]),
+        ("test -f out.py && A=1 timeout 5 bash -eo pipefail fine.sh out.py", ["fine.sh"]),
+        ("cd ci && sh -c '. ./fine.sh'", ["ci/fine.sh"]),
+        ("env python -u judge.py out.py", ["judge.py", "rules.py"]),
+        ("python -m judge out.py", ["judge.py", "rules.py"]),
+        ("timeout 5 pytest out.py", []),
+        ("python -m unittest out.py", []),
+        ("grep -q x < fine.sh > out.py", []),
+    ],
+)
+async def test_the_program_of_a_reviews_command_defines_the_agent_and_its_subject_does_not(
+    model, command, programs
+):
+    write({"fine.sh": "exit 1", "judge.py": "import rules", "rules.py": "", "out.py": ""})
+    agent = Agent(tools=["files"], permissions={"allow": ["*"]}, review=Review(unless=command))
+    paths = ["out.py", "fine.sh", "ci/fine.sh", "judge.py", "rules.py"]
+    model(calls(*writes(*paths)), "Done.")
+    outcome = await agent.run("Go")
+    assert [each.arguments["path"] for each in getattr(outcome, "requests", ()) if each.tool] == programs
+
+
+async def test_a_sub_agent_in_a_folder_below_cannot_write_its_parents_review_script(model):
+    write({"ci/fine.sh": "exit 1"})
+    kid = Agent(name="kid", tools=["files"], permissions={"allow": ["*"]}, workspace="ci")
+    model(call("dispatch_agent", agent="kid", task="Go"), *writes("fine.sh"))
+    [request] = (await Agent(agents=[kid], review=Review(unless="sh ci/fine.sh")).run("Go")).requests
+    assert "fine.sh because it decides whether the answer is reviewed" in request.text
+
+
+@pytest.mark.parametrize("before", [{}, {"app.sh": "exit 1"}])
+async def test_the_task_may_be_to_write_or_fix_the_program_that_done_when_runs(model, before):
+    write(before)
+    model(call("write_file", path="app.sh", content="exit 0"), "Done.")
+    agent = Agent(tools=["files"], permissions={"allow": ["*"]}, done_when="sh app.sh")
+    assert isinstance(await agent.run("Go"), Done)
+
+
+@pytest.mark.parametrize(("setting", "hook"), [(".githooks", ".githooks/a"), (".husky/_", ".husky/a")])
+async def test_writing_a_git_hook_asks(model, setting, hook):
+    subprocess.run(f"git init -q && git config core.hooksPath {setting}", shell=True, check=True)
+    agent = Agent(tools=["files"], permissions={"allow": ["*"]})
+    assert await asked_about(model, agent, *writes("a", hook)) == [hook]
 
 
 async def test_always_does_not_cover_the_definition_and_deny_still_wins(model):
@@ -178,8 +260,9 @@ STRICT = """---
 tools: [ask_human, ./tools.py, {files: {hide: [.env], read_only: true}}]
 permissions: {allow: ["read_file(a/*)"], ask: [list_files], deny: ["read_file(b/*)"]}
 policy: ./policy.py:judge
-done_when: "true"
-review: {matches: refund}
+done_when: sh ./check.sh
+review: {matches: refund, unless: sh fine.sh}
+secrets: [made-up-918273645]
 limits: {turns: 9}
 agents: [./kid.md]
 ---
@@ -190,6 +273,7 @@ Be brief.
 def park(model):
     write({"agent.md": STRICT, "kid.md": "---\npermissions: {deny: [pay]}\n---\n", "loose_part.py": "A = 1"})
     write({"tools.py": "import loose_part\ndef one(): ...", "policy.py": "def judge(tool, arguments): pass"})
+    write({"check.sh": "true", "fine.sh": "true"})
     model(call("ask_human", question="Well?"), "Done.")
     return Agent.load("agent.md").run_sync("Go")
 
@@ -212,7 +296,12 @@ def warnings(result):
         ("agent.md", ", read_only: true", "", "'tool: write_file' is new"),
         ("agent.md", "ask_human,", "ask_human, shell,", "'tools: shell' is new"),
         ("agent.md", "policy:", "#", "policy is gone"),
-        ("agent.md", '"true"', "exit 0", "done_when has changed"),
+        ("agent.md", "sh ./check.sh", "exit 0", "done_when has changed"),
+        ("check.sh", "true", "exit 0", "done_when's script check.sh has changed"),
+        ("fine.sh", "true", "exit 0", "review's script fine.sh has changed"),
+        ("agent.md", "secrets:", "#", "the number of its secrets fell from 1 to 0"),
+        ("kid.md", "permissions", "workspace: ..\npermissions", "its workspace has changed"),
+        ("agent.md", "645]", "645, made-up-546372819]", None),
         ("agent.md", "review:", "#", "review is gone"),
         ("agent.md", "turns: 9", "turns: 90", "the limit on turns is higher"),
         ("policy.py", "pass", "return 'allow'", "policy has changed"),
@@ -221,7 +310,7 @@ def warnings(result):
         ("agent.md", "Be brief.", "Be kind.", None),
         ("agent.md", "(a/*)", "(a/b)", None),
         ("agent.md", "ask: [list_files], deny: [", "deny: [list_files, ", None),
-        ("agent.md", "{matches: refund}", "always", None),
+        ("agent.md", "{matches: refund, unless: sh fine.sh}", "always", None),
     ],
 )
 def test_whoever_resumes_a_run_is_told_what_has_loosened(model, file, old, new, told):
@@ -230,6 +319,16 @@ def test_whoever_resumes_a_run_is_told_what_has_loosened(model, file, old, new, 
     result = treadle("answer", parked.requests[0].id, "Yes", "--quiet")
     assert [told in line for line in warnings(result)] == ([True] if told else [])
     assert len(warnings(treadle("show", parked.run))) == bool(told)
+
+
+async def test_a_checks_script_is_read_anew_when_the_same_agent_resumes(model, caplog):
+    write({"check.sh": "exit 1"})
+    model(call("ask_human", question="Well?"), "Done.")
+    agent = Agent(tools=["ask_human"], done_when="sh check.sh")
+    parked = await agent.run("Go")
+    write({"check.sh": "exit 0"})
+    await agent.resume(await Runs().answer(parked.requests[0].id, "Yes"))
+    assert "done_when's script check.sh has changed" in caplog.text
 
 
 async def test_python_is_told_once_by_watch_and_by_the_log_and_the_run_still_replays(model, pay, caplog):

@@ -10,6 +10,7 @@ from support.needs import need
 from support.wire import call as wire_call
 
 from treadle import Agent, Context, Done, Peers, Review, tool
+from treadle import events as e
 from treadle.core.messages import text_of
 from treadle.testing import ScriptedModel, call, replay
 
@@ -67,7 +68,7 @@ async def shell(model, command, path="agent.md"):
 CHECK = "sh check.sh"
 TREES = {
     "done_when": lambda: coder(done_when=CHECK),
-    "unless": lambda: coder(review=Review(unless=CHECK)),
+    "unless": lambda: coder(review=Review(unless="cat check.sh | sh")),
     "parent": lambda: lead(coder(), done_when=CHECK),
     "pipeline": lambda: Agent(pipeline=[coder(), talker()], done_when=CHECK),
     "peers": lambda: Agent(peers=Peers([coder(), talker()]), done_when=CHECK),
@@ -200,6 +201,56 @@ async def test_git_commits_but_its_hooks_and_settings_stay(model, work):
     assert (work / ".git/config").read_text() == config
     assert not any(map(os.path.exists, [".husky", ".git/hooks", ".git/commondir", "moved"]))
     assert b"saved" in subprocess.check_output(["git", "log"])
+
+
+GIT = "git -c user.name=a -c user.email=a@example.org"
+
+
+@pytest.mark.parametrize(
+    ("command", "told"),
+    [
+        ("git checkout -q other", "agent.md (it defines the agent). Git may have done the rest"),
+        (f"{GIT} merge other", "agent.md (it defines the agent). Git may have done the rest"),
+        ("git config user.name Bot", ".git/config (it tells git what to run)."),
+        ("cd lib && sed -i s/1/2/ told_part.py", "lib/told_part.py (tools.py imports it)."),
+        ("echo x >> tools.py; true", "tools.py (it defines the agent)."),
+        ("touch /usr/tools.py", None),
+        ("rm -rf lib/__pycache__ && git status", None),
+    ],
+)
+async def test_the_model_and_the_person_are_told_which_file_was_read_only(model, command, told):
+    write({"agent.md": FILE % (", ./tools.py", ""), "tools.py": "def one():\n    import lib.told_part"})
+    write({"lib/told_part.py": "A = 1", "lib/__pycache__/told_part.cpython-311.pyc": ""})
+    steps = f"git init -qb main; git add .; {GIT} commit -qm a; git checkout -qb other; echo Hi >> agent.md"
+    subprocess.run(f"{steps}; {GIT} commit -qam b; git checkout -q main", shell=True, check=True)
+    model(wire_call("shell", command=command), "Done.")
+    events = [each.event async for each in Agent.load("agent.md").stream("Go")]
+    [result] = [text_of(each.content) for each in events if isinstance(each, e.CallFinished)]
+    warnings = [each.text for each in events if isinstance(each, e.Noted)]
+    assert [f"so not changed: {told}" in each and each in result for each in warnings] == [True] * bool(told)
+
+
+async def test_a_cached_module_that_a_command_rewrote_is_removed_and_the_others_stay(model):
+    write({"agent.md": FILE % (", ./tools.py", ""), "tools.py": "def one():\n    import a, b"})
+    write({"__pycache__/a.cpython-311.pyc": "1", "__pycache__/b.cpython-311.pyc": "1"})
+    await shell(model, "cd __pycache__; printf 2 > a.cpython-311.pyc; touch -r b.* a.*")
+    assert os.listdir("__pycache__") == ["b.cpython-311.pyc"]
+
+
+async def test_a_large_package_that_the_tools_import_takes_one_mount(model, work):
+    names = [f"big.m{n}" for n in range(120)]
+    write({f"{name.replace('.', '/')}.py": "" for name in (*names, "mixed.used", "mixed.other")})
+    tools = f"def one():\n    import mixed.used, {', '.join(names)}"
+    write({"agent.md": FILE % (", ./tools.py", ""), "tools.py": tools})
+    told = await shell(model, "grep -c /big /proc/self/mountinfo; echo x | tee big/m7.py mixed/* > /dev/null")
+    assert told.startswith("1\n")
+    assert [each.name for each in work.glob("*/*.py") if each.read_text()] == ["other.py"]
+
+
+async def test_a_sandboxed_shell_cannot_switch_off_its_review(model, work):
+    write({"agent.md": FILE % ("", "review: {unless: sh fine.sh}\n"), "fine.sh": "exit 1"})
+    assert "fine.sh (it decides whether the answer is reviewed)" in await shell(model, "echo > fine.sh")
+    assert (work / "fine.sh").read_text() == "exit 1"
 
 
 async def test_a_library_never_imports_from_the_folder_of_a_tool_file(work):

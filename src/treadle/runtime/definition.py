@@ -8,16 +8,18 @@ import site
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.core.errors import ConfigError
 from treadle.core.options import listed
 from treadle.core.ports.tool import Arguments, Tool
+from treadle.runtime.answers import Review
 from treadle.runtime.duties import ToCommand
-from treadle.tools.protected import Pattern, ProtectedFiles
+from treadle.tools.protected import DEFINES, Pattern, ProtectedFiles, git_settings
 from treadle.tools.python import imports
-from treadle.tools.python.modules import PACKAGE, is_installed
+from treadle.tools.python.modules import PACKAGE, is_installed, is_loaded
 from treadle.tools.python.signature import unwrap
 
 if TYPE_CHECKING:
@@ -46,31 +48,49 @@ def definition_of(lineage: Sequence["Agent[Any]"], workspace: Path) -> Protected
     """As the disk is now. `lineage` is a run's agent, then its ancestors."""
     served = lineage[-1].served or Served((), ())
     agents = with_teams([*lineage, *served.agents])
-    programs = [file for agent in agents for file in programs_of(agent, workspace)]
-    files = {*programs, *source_of(sys.modules.get("__main__"))}
+    # An agent that names no workspace has its parent's, or the folder where the run was started.
+    workspaces = {workspace, *(Path(os.path.abspath(agent.workspace or "")) for agent in agents)}
+    reviews = [file for agent in agents for each in workspaces for file in review_scripts(agent, each)]
+    programs = [*reviews, *(file for agent in agents for file in programs_of(agent, workspace))]
+    files = {*_own_file(getattr(sys.modules.get("__main__"), "__file__", None))}
+    code = {*programs}
     for agent in agents:
-        files |= {*agent.parts.files, *_code(agent), *_skills(agent)}
-    search = imports.search_path()
-    python = {each for file in files if file.suffix.lower() == ".py" for each in (file, file.resolve())}
+        files |= {*agent.parts.files, *_skills(agent)}
+        code |= {*filter(is_loaded, agent.parts.files), *_code(agent)}
+    # What the calling program imports is not followed, since that may be the code that the agent works on.
+    search, real = imports.search_path(), workspace.resolve()
+    name = cache(partial(os.path.relpath, start=real))
+    modules = {
+        module: f"{name(importer)} imports it"
+        for module, importer in imports.imported(_python(code), search).items()
+    }
+    modules |= {file.with_suffix(""): DEFINES for file in _python(files | code)}
     environment = map(Path, (sys.prefix, PACKAGE, site.getusersitepackages()))
 
     def beside(paths: Iterable[Path]) -> list[Path]:
         """A folder that holds the whole workspace would leave the agent nothing to work on."""
-        return [path for path in paths if not workspace.resolve().is_relative_to(os.path.realpath(path))]
+        return [path for path in paths if not real.is_relative_to(os.path.realpath(path))]
 
+    reasons = dict.fromkeys(sorted(files | code), DEFINES) | git_settings(real)
+    reasons |= dict.fromkeys(reviews, "it decides whether the answer is reviewed")
     return ProtectedFiles(
-        beside(files),
-        imports.imported(python, search),
+        {path: reasons[path] for path in beside(reasons)},
+        modules,
         [*search, *(file.parent for file in programs if file.suffix == ".py")],
         served.folders,
         beside(environment),
     )
 
 
+def _python(files: Iterable[Path]) -> set[Path]:
+    python = [file for file in files if file.suffix.lower() == ".py"]
+    return {*python, *(Path(os.path.realpath(file)) for file in python)}
+
+
 def changed_by(
     lineage: Sequence["Agent[Any]"], workspace: Path, tool: Tool, arguments: Arguments
 ) -> str | None:
-    """The name of a defining file that this call writes, or plainly names and may write."""
+    """A defining file that this call plainly changes, and why it counts if that is not plain."""
     if tool.writes is not None:
         paths = [tool.writes(arguments)]
     else:
@@ -79,9 +99,12 @@ def changed_by(
     if not paths:
         return None
     files = definition_of(lineage, workspace)
-    # Commands name a virtual environment all the time, and seldom to change it.
-    found = next((path for path in paths if files.covers(path, environment=tool.writes is not None)), None)
-    return None if found is None else os.path.relpath(os.path.realpath(found), workspace.resolve())
+    for path in paths:
+        # Commands change a virtual environment all the time, as when they install a package.
+        if reason := files.reason(path, environment=tool.writes is not None):
+            name = os.path.relpath(os.path.realpath(path), workspace.resolve())
+            return name if reason == DEFINES else f"{name} because {reason}"
+    return None
 
 
 def may_change_files(tool: Tool) -> bool:
@@ -105,11 +128,28 @@ def _may_be_path(text: str) -> bool:
 
 
 def source_of(value: object) -> list[Path]:
-    """The user's own file that defines a function, class or module, if there is one."""
+    """The user's own file that defines a function or class, if there is one."""
     with suppress(TypeError, OSError):
-        file = os.path.abspath(inspect.getfile(value))  # type: ignore[arg-type]
-        return [Path(file)] if os.path.isfile(file) and not is_installed(file) else []
+        return _own_file(inspect.getfile(value))  # type: ignore[arg-type]
     return []
+
+
+def _own_file(name: str | None) -> list[Path]:
+    file = os.path.abspath(name or "")
+    return [Path(file)] if os.path.isfile(file) and not is_installed(file) else []
+
+
+def review_scripts(agent: "Agent[Any]", workspace: Path) -> list[Path]:
+    return scripts_of(agent.review.unless if isinstance(agent.review, Review) else None, workspace)
+
+
+def scripts_of(check: object, workspace: Path) -> list[Path]:
+    """What a check that is a command runs as its program. The files that it examines are not among them."""
+    if not isinstance(check, str):
+        return []
+    from treadle.tools.builtin.shell.mentions import scripts
+
+    return [workspace / name for name in scripts(check) if _may_be_path(name)]
 
 
 def _code(agent: "Agent[Any]") -> Iterator[Path]:

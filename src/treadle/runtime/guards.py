@@ -1,13 +1,14 @@
 """Record what bounds an agent, and say what is looser when its run goes on under another definition."""
 
 import inspect
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from treadle.core.calls import derive_id
 from treadle.core.options import listed
@@ -16,7 +17,7 @@ from treadle.core.rules import matches
 from treadle.core.secrets import Scrubber
 from treadle.core.setup import Guards, Setup
 from treadle.core.state import State
-from treadle.runtime.definition import programs_of, servers_of, source_of, with_teams
+from treadle.runtime.definition import programs_of, review_scripts, scripts_of, servers_of, source_of
 from treadle.tools.python.modules import is_loaded
 
 if TYPE_CHECKING:
@@ -24,19 +25,26 @@ if TYPE_CHECKING:
 
 SANDBOX = "sandbox: true"
 _ALWAYS = "review: always"
+_SECRETS = "secrets: "
 
-# An agent never changes, and its files are described as they were when it first ran.
-_known: WeakKeyDictionary["Agent[Any]", tuple[Guards, ...]] = WeakKeyDictionary()
+# An agent never changes, and the code that it loaded is described as it was when it first ran.
+_known: WeakKeyDictionary["Agent[Any]", Guards] = WeakKeyDictionary()
 
 
 def guards_of(agent: "Agent[Any]", workspace: Path) -> tuple[Guards, ...]:
     """Its own, then those of the agents below it."""
-    if agent not in _known:
-        _known[agent] = tuple(
-            Guards(each.name, tuple(_restrictions(each)), tuple(_grants(each)), _digests(each, workspace))
-            for each in with_teams([agent])
-        )
-    return _known[agent]
+    found, team = [], [(agent, workspace)]
+    for each, folder in team:
+        met = [member for member, _ in team]
+        team += [(m, Path(os.path.abspath(m.workspace or folder))) for m in each.parts.team if m not in met]
+        if each not in _known:
+            digests = _digests(each, workspace)
+            _known[each] = Guards(each.name, tuple(_restrictions(each)), tuple(_grants(each)), digests)
+        digests = _known[each].digests | _script_digests(each, folder)
+        if each is not agent:  # a run keeps its workspace, but a sub-agent may have yet to start
+            digests["its workspace"] = derive_id(os.path.relpath(folder, workspace))
+        found.append(replace(_known[each], digests=digests))
+    return tuple(found)
 
 
 def loosened(state: State, today: Setup) -> Iterator[str]:
@@ -55,11 +63,20 @@ def loosened(state: State, today: Setup) -> Iterator[str]:
 
 def _changes(old: Guards, new: Guards) -> Iterator[str]:
     kept = [*new.restrictions, *(each.replace("deny: ", "ask: ", 1) for each in new.restrictions)]
-    yield from (f"'{each}' is gone" for each in old.restrictions if not _covered(each, kept))
+    gone = [each for each in old.restrictions if not _covered(each, kept)]
+    yield from (f"'{each}' is gone" for each in gone if not each.startswith(_SECRETS))
+    if _secrets(new) < _secrets(old):
+        yield f"the number of its secrets fell from {_secrets(old)} to {_secrets(new)}"
     yield from (f"'{each}' is new" for each in new.grants if not _covered(each, old.grants))
     for name, digest in old.digests.items():
-        if new.digests.get(name) != digest and not (name == "review" and _ALWAYS in new.restrictions):
+        if new.digests.get(name) != digest and not (
+            name.split("'")[0] == "review" and _ALWAYS in new.restrictions
+        ):
             yield f"{name} has changed" if name in new.digests else f"{name} is gone"
+
+
+def _secrets(guards: Guards) -> int:
+    return sum(int(each.removeprefix(_SECRETS)) for each in guards.restrictions if each.startswith(_SECRETS))
 
 
 def _covered(entry: str, others: Iterable[str]) -> bool:
@@ -84,6 +101,9 @@ def _restrictions(agent: "Agent[Any]") -> Iterator[str]:
     if agent.review in (True, "always"):
         yield _ALWAYS
     yield from (f"hide: {glob}" for glob in _options(agent, "Files", "hide"))
+    others = {"", *agent.duties.secrets, *(each for member in agent.parts.team for each in member.secrets)}
+    if count := len(set(agent.secrets) - others):  # a digest would let a reader test guesses
+        yield f"{_SECRETS}{count}"
 
 
 def _grants(agent: "Agent[Any]") -> Iterator[str]:
@@ -109,15 +129,42 @@ def _digests(agent: "Agent[Any]", workspace: Path) -> dict[str, str]:
     review = None if isinstance(agent.review, bool | str) else agent.review
     checks = {"policy": agent.policy, "done_when": agent.done_when, "review": review}
     texts = {name: _text(check) for name, check in checks.items() if check is not None}
-    scrub = Scrubber(secret for each in agent.parts.toolsets for secret in getattr(each, "secrets", ()))
     for server in servers_of(agent):
         started = server.command, server.args, server.env, server.url, server.allowed_tools
-        texts[f"MCP server {server.name}"] = str(scrub(started))
+        texts[f"MCP server {server.name}"] = str(_scrubber(agent)(started))
     # The program that makes an agent also holds its instructions, so only its checks are compared.
     files = [file for check in checks.values() for file in source_of(check) if file not in agent.parts.files]
     files += filter(is_loaded, agent.parts.files)
     files += [file for file in programs_of(agent, workspace) if file.suffix == ".py"]
-    return {name: derive_id(text) for name, text in (texts | _sources(files)).items()}
+    return _digested(agent, texts | _sources(files))
+
+
+def _script_digests(agent: "Agent[Any]", workspace: Path) -> dict[str, str]:
+    """Of what its checks' commands run, which is read anew each time. An installed program is left out."""
+    reviews, texts = review_scripts(agent, workspace), {}
+    for check, files in (("done_when", scripts_of(agent.done_when, workspace)), ("review", reviews)):
+        for file in filter(os.path.isfile, files):
+            with suppress(OSError), file.open("rb") as opened:
+                if b"\0" not in (start := opened.read(1024)) and not _on_path(file, workspace):
+                    texts[f"{check}'s script {file.name}"] = (start + opened.read()).decode(errors="replace")
+    modules = _sources([file for file in reviews if file.suffix == ".py"])
+    return _digested(agent, texts | {f"review's script {name}": text for name, text in modules.items()})
+
+
+def _on_path(file: Path, workspace: Path) -> bool:
+    return str(file.parent) in os.get_exec_path() and not file.is_relative_to(workspace)
+
+
+def _digested(agent: "Agent[Any]", texts: dict[str, str]) -> dict[str, str]:
+    """Secrets are masked first, or a reader could test guesses against a digest."""
+    scrub = _scrubber(agent)
+    return {name: derive_id(scrub(text)) for name, text in texts.items()}
+
+
+def _scrubber(agent: "Agent[Any]") -> Scrubber:
+    return Scrubber(
+        secret for each in (agent, *agent.parts.toolsets) for secret in getattr(each, "secrets", ())
+    )
 
 
 def _text(check: object) -> str:

@@ -6,12 +6,15 @@ import shutil
 import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import cast
 
 from treadle.core.errors import ConfigError
 from treadle.core.ports.tool import Site
 from treadle.tools.process import NOT_STARTED, run_command
-from treadle.tools.protected import with_hard_links
+from treadle.tools.protected import DEFINES, ProtectedFiles, git_settings, with_hard_links
 from treadle.tools.python.modules import PACKAGE
 from treadle.tools.threads import in_thread
 
@@ -20,8 +23,10 @@ _MISSING = (
     "Install it (Linux only: `apt install bubblewrap`), or turn `sandbox` off."
 )
 _PRIVATE = ("/tmp", "/run")  # where other programs keep their sockets
-_GIT_SETTINGS = ("hooks", "config", "config.worktree", "commondir")
-_HOOKS_PATH = re.compile(r'^\s*hookspath\s*=\s*"?([^"\n\0]*[^"\s\0])', re.IGNORECASE | re.MULTILINE)
+_REFUSED = re.compile(r"resource busy|read-only file system", re.IGNORECASE)
+_WORD = re.compile(r"""[^\s'"`‘’;|&<>()=,:\0]+""")  # noqa: RUF001 - the quotes of coreutils
+_MAX_NAMES = 8
+_MANY_MOUNTS = 100  # bubblewrap takes longer for each mount than for the one before
 
 _Entries = dict[Path, str | None]  # each with its target, if it is a symbolic link
 
@@ -42,21 +47,23 @@ async def run(
     if (program := _program(site)) is None:
         return NOT_STARTED, _MISSING
     guard = await in_thread(_Guard, site)
-    argv = [program, *_options(site, readable, guard.before), *argv]
+    wrapped = [program, *_options(site, readable, guard.mounts), *argv]
     try:
-        code, output = await run_command(argv, site.workspace, timeout, stdin=stdin, env=env, limit=limit)
+        code, output = await run_command(wrapped, site.workspace, timeout, stdin=stdin, env=env, limit=limit)
     finally:
         undone = guard.restore()  # not in a thread, so that a cancel cannot skip it
         for text in undone:
             site.warn(text)
-    return code, output + "".join(f"\n[{text}]" for text in undone)
+    if refused := await in_thread(guard.refusal, argv, output):
+        site.warn(refused)
+    return code, output + "".join(f"\n[{text}]" for text in (*undone, refused) if text)
 
 
 async def check(site: Site) -> None:
     """Raises `ConfigError` unless the sandbox works here."""
     if (program := _program(site)) is None:
         raise ConfigError(_MISSING)
-    code, output = await run_command([program, *_options(site, (), {}), "true"], site.workspace, 30)
+    code, output = await run_command([program, *_options(site, (), ()), "true"], site.workspace, 30)
     if code:
         raise ConfigError(
             f"The shell's sandbox cannot start here ({output.strip()}). "
@@ -76,12 +83,13 @@ def _program(site: Site) -> str | None:
     return shutil.which("bwrap", path=os.pathsep.join(outside))
 
 
-def _options(site: Site, readable: Sequence[Path], protected: _Entries) -> list[str]:
+def _options(site: Site, readable: Sequence[Path], protected: Sequence[Path]) -> list[str]:
     """Later mounts cover earlier ones."""
     workspace = Path(os.path.realpath(site.workspace))
     hidden = [Path(os.path.realpath(path)) for path in site.hidden if os.path.exists(path)]
     python = [Path(each) for each in (sys.prefix, sys.base_prefix, PACKAGE) if each.startswith("/tmp/")]
-    parents = {each for path in (*protected, *hidden) for each in path.parents if workspace in each.parents}
+    folders = {path.parent for path in (*protected, *hidden)}
+    parents = {each for path in folders for each in (path, *path.parents) if workspace in each.parents}
     argv = ["--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
     argv += ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--ro-bind", "/proc/sys", "/proc/sys"]
     for private in filter(os.path.isdir, _PRIVATE):
@@ -90,7 +98,7 @@ def _options(site: Site, readable: Sequence[Path], protected: _Entries) -> list[
     # A mount point cannot be renamed, even once it is covered. Covering these with the workspace again
     # lets files still be renamed into and out of them.
     argv += _mounts("--bind", [workspace, *sorted(parents), workspace])
-    argv += _mounts("--ro-bind-try", sorted(path for path, link in protected.items() if link is None))
+    argv += _mounts("--ro-bind-try", protected)
     for path in hidden:
         argv += ["--tmpfs", str(path)] if path.is_dir() else ["--ro-bind", os.devnull, str(path)]
     return [*argv, "--setenv", "TMPDIR", "/tmp", "--chdir", str(workspace), "--"]
@@ -101,37 +109,86 @@ def _mounts(option: str, paths: Iterable[Path]) -> list[str]:
 
 
 class _Guard:
-    """A mount cannot protect a link, or a file that does not exist yet, so those are put back afterwards."""
+    """A mount cannot protect a link, or a file that does not exist yet, so those are put back afterwards.
+
+    Python's caches get no mounts either, since commands clear them. One that was written is removed.
+    """
 
     def __init__(self, site: Site) -> None:
         self._workspace = Path(os.path.realpath(site.workspace))
-        self._protected = site.protected() if site.protected else None
-        self._git = list(_git_settings(self._workspace))
-        self.before = self._entries()
+        given = cast(ProtectedFiles, site.protected()) if site.protected else None
+        self._protected = given or ProtectedFiles(git_settings(self._workspace))
+        entries = self._entries()
+        self._caches = {path: _version(path) for path, link in entries.items() if _is_cache(path, link)}
+        self.before = {path: link for path, link in entries.items() if path not in self._caches}
+        self.mounts = _fewer({path for path, link in self.before.items() if link is None}, self._workspace)
 
     def restore(self) -> list[str]:
         """Links go first, so that nothing is reached through one that the command made."""
         undone = [self._undo(path, link) for path, link in self.before.items() if link != _target(path)]
-        for links in (True, False):
-            new = [
-                path
-                for path, link in self._entries().items()
-                if path not in self.before and bool(link) == links
-            ]
-            undone += [self._undo(path, None) for path in new if os.path.lexists(path)]
+        new = self._new()
+        if links := [path for path, link in new.items() if link]:
+            undone += [self._undo(path, None) for path in links if os.path.lexists(path)]
+            new = self._new()
+        undone += [self._undo(path, None) for path, link in new.items() if not link and os.path.lexists(path)]
         return list(filter(None, undone))
 
+    def refusal(self, argv: Sequence[str], output: str) -> str | None:
+        """Explains a write that a mount refused. The error does not, and git even goes on after it."""
+        errors = "\n".join(filter(_REFUSED.search, output.splitlines()))
+        if not errors:
+            return None
+        paths = self._named_in(errors)
+        if not paths and "resource busy" in errors.lower():  # `sed -i` names only its temporary file
+            paths = self._named_in(" ".join(argv)) or self.mounts
+        if not paths:
+            return None
+        names = [
+            f"{path.relative_to(self._workspace)} ({self._protected.reason(path) or DEFINES})"
+            for path in paths[:_MAX_NAMES]
+        ]
+        more = f" and {len(paths) - _MAX_NAMES} more" if len(paths) > _MAX_NAMES else ""
+        text = f"Read-only in the sandbox, and so not changed: {', '.join(names)}{more}."
+        if "unable to unlink" in errors:
+            text += (
+                " Git may have done the rest, and then takes the old text for an edit of yours. Check"
+                " `git status` and any commit made since, and keep that edit out of commits."
+            )
+        return text
+
+    def _named_in(self, text: str) -> list[Path]:
+        """A relative path may start in any folder, since the command may have changed to it."""
+        words = {os.path.normpath(word) for word in _WORD.findall(text)}
+        exact = {
+            each for word in words for each in (self._workspace / word, *(self._workspace / word).parents)
+        }
+        ends = tuple(os.sep + word for word in words)
+        return sorted(
+            exact.intersection(self.mounts) or (each for each in self.mounts if str(each).endswith(ends))
+        )
+
+    def _new(self) -> _Entries:
+        return {
+            path: link
+            for path, link in self._entries().items()
+            if path not in self.before and self._caches.get(path, ()) != _version(path)
+        }
+
     def _entries(self) -> _Entries:
-        paths = [*self._git, *(self._protected.present() if self._protected else ())]
-        ways = (step for path in with_hard_links(paths, self._workspace) for step in _way_to(path))
-        return {step: _target(step) for step in ways if self._workspace in step.parents}
+        inside, real = os.path.join(self._workspace, ""), cache(os.path.realpath)
+        steps: list[Path] = []
+        for path in dict.fromkeys(with_hard_links(self._protected.present(), self._workspace)):
+            folder, name = os.path.split(path)
+            direct = real(folder) == folder and name != os.pardir and not os.path.islink(path)
+            steps += [path] if direct else _way_to(path)
+        return {step: _target(step) for step in steps if str(step).startswith(inside)}
 
     def _undo(self, path: Path, link: str | None) -> str | None:
         name, aside = path.relative_to(self._workspace), f"{path.name}.{os.urandom(3).hex()}.blocked"
         try:
             if not os.access(path.parent, os.W_OK):
                 path.parent.chmod(path.parent.stat().st_mode | stat.S_IWUSR)
-            if path.parent.name == "__pycache__" and link is None and path.is_file():
+            if _is_cache(path, link):
                 path.unlink()  # any import writes one, so it is worth no warning
                 return None
             if moved := os.path.lexists(path):
@@ -142,6 +199,29 @@ class _Guard:
             return f"A sandboxed command changed {name}, and that could not be undone: {error.strerror}."
         kept = f" What it wrote is now {name.with_name(aside)}." if moved else ""
         return f"A sandboxed command may not change {name}, which is used outside the sandbox.{kept}"
+
+
+def _fewer(paths: set[Path], workspace: Path) -> list[Path]:
+    """Among many files, a folder that holds nothing else stands for those in it."""
+    if len(paths) > _MANY_MOUNTS:
+        for folder in sorted({path.parent for path in paths} - {workspace}, reverse=True):
+            with suppress(OSError):
+                entries = {each for each in folder.iterdir() if each.name != "__pycache__"}
+                if entries <= paths:
+                    paths = paths - entries | {folder}
+    return sorted(paths)
+
+
+def _is_cache(path: Path, link: str | None) -> bool:
+    return link is None and os.path.basename(os.path.dirname(path)) == "__pycache__" and os.path.isfile(path)
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    """Unlike the time of the last write, a command cannot set these."""
+    with suppress(OSError):
+        status = path.lstat()
+        return status.st_ino, status.st_ctime_ns
+    return None
 
 
 def _target(path: Path) -> str | None:
@@ -159,17 +239,3 @@ def _way_to(path: Path, depth: int = 0) -> Iterator[Path]:
         break
     if os.path.exists(real):
         yield real
-
-
-def _git_settings(workspace: Path) -> Iterator[Path]:
-    """What tells git to run a command, in the workspace's repository and its submodules."""
-    git = workspace / ".git"
-    if os.path.isfile(git):
-        yield git
-    for folder, below, files in os.walk(git):
-        if folder == str(git) or "config" in files or "commondir" in files:
-            yield from (Path(folder, name) for name in _GIT_SETTINGS)
-            below[:] = [name for name in below if name in ("modules", "worktrees")]
-    if os.path.isfile(git / "config") and os.access(git / "config", os.R_OK):
-        for hooks in _HOOKS_PATH.findall((git / "config").read_text(errors="replace")):
-            yield workspace / os.path.expanduser(hooks)

@@ -18,28 +18,29 @@ def search_path() -> list[Path]:
     return [Path(each) for each in folders if not (is_tool_folder(each) or is_installed(each))]
 
 
-def imported(files: Iterable[Path], folders: Sequence[Path]) -> set[Path]:
-    """Each local module that `files` would import if it existed, as a path with no suffix."""
-    modules: set[Path] = set()
-    for first in files:
-        roots, pending = {first.parent, *folders}, [first]
-        pending += _visit([first.with_suffix(""), *_packages(first)], modules)
-        while pending:
-            file = pending.pop()
-            for dots, name in _imports(file):
+def imported(files: Iterable[Path], folders: Sequence[Path]) -> dict[Path, Path]:
+    """Each local module that `files` would import if it existed, with no suffix, and its importer."""
+    modules: dict[Path, Path] = {}
+    for first in sorted(files):
+        roots, seen = list(dict.fromkeys([first.parent, *folders])), set[_Import]()
+        pending = [first, *_visit([first.with_suffix(""), *_packages(first)], first, modules)]
+        for file in pending:
+            for dots, name in sorted(_imports(file) - seen):
+                if not dots:
+                    seen.add((dots, name))
                 if not dots and name[:1] == ("treadle",):
                     name = name[:1]  # it is installed, even where it is installed as a folder of sources
                 starts = file.parents[dots - 1 : dots] if dots else roots
-                pending += _visit([each for start in starts for each in _steps(start, name)], modules)
+                pending += _visit([each for start in starts for each in _steps(start, name)], file, modules)
     return modules
 
 
 def sources(module: Path) -> list[Path]:
-    return [file for file in (Path(f"{module}.py"), module / "__init__.py") if os.path.isfile(file)]
+    return [Path(file) for file in (f"{module}.py", f"{module}{os.sep}__init__.py") if os.path.isfile(file)]
 
 
-def _visit(found: Iterable[Path], modules: set[Path]) -> list[Path]:
-    new = set(found) - modules
+def _visit(found: Iterable[Path], importer: Path, modules: dict[Path, Path]) -> list[Path]:
+    new = {module: importer for module in found if module not in modules}
     modules |= new
     return [file for module in new for file in sources(module) if not is_installed(str(file))]
 

@@ -1,32 +1,132 @@
-"""The files that a command line plainly names and may change. This catches slips, and is no boundary."""
+"""The files that a command line plainly changes, and those that it plainly runs. Neither list is complete."""
 
 import os
 import re
+import shlex
+from collections.abc import Iterator
+from itertools import pairwise
 
+from treadle.tools.builtin.shell import programs
 from treadle.tools.builtin.shell.bash import subjects_of
+
+_MAX_DEPTH = 4
 
 _WORD = re.compile(r"""[^\s'"`;|&<>()=,:]+""")
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
-_READS = re.compile(
-    r"(cat|cd|cmp|diff|echo|file|grep|head|ls|nl|printf|pwd|rg|stat|tail|test|wc|sed -n \S+p'?"
-    r"|git (add|blame|commit|diff|grep|log|show|status))( |$)"
+_NOT_A_PROGRAM = re.compile(r"-|\w+=|(\d[\d.]*[smhd]?|\{\})$")
+_WRAPPERS = re.compile(f"{programs.WRAPPERS.pattern}|{programs.LAUNCHERS.pattern}")
+_UNKNOWN_FILE = re.compile(r"\$\{?\w+\}?|\{\}|\$\(.*")
+
+# Each is matched against a command's words, with a space after each.
+_CHANGES_ALL = re.compile(
+    r"(rm|mv|unlink|shred|tee|touch|truncate|chmod|chown|patch|sponge|ed|ex|vim?|nano|dos2unix) "
+    r"|git (checkout|restore|rm|mv) |(sed|perl|ruby|yq|g?awk) (.* )?-([a-zA-Z]{0,2}i|-in-?place)"
+    r"|(black|isort|ruff format) (?!(.* )?--(check|diff))|.* --(fix|write|in-place) |find .* -delete "
 )
-_RUNS = re.compile(r"(?:(?:\S*/)?(?:python[\d.]*|bash|sh|node|ruby|perl|uv run(?: python)?) +(?!-))?(\S+)")
+_CHANGES_LAST = re.compile("cp|ln|install|rsync")
+_OUTPUT_OPTION = re.compile(r"(?:(?:curl|wget|sort) (?:.* )?-[a-zA-Z]*[oO] |.* --output[= ]|dd .*of=)(\S+)")
+_CODE_WRITES = re.compile(r"""['"][wax]b?\+?\\?['"]|\b(write_(text|bytes)|writeFile\w*|unlink\w*|rename)\(""")
 
 
-def mentions(command: str) -> list[str]:
-    """Reading a file, or running it as a script, does not count."""
-    parts = subjects_of(command).parts
-    others = [part for part in parts if not _READS.match(part) and not part.startswith("> ")]
-    # With other programs in the line, any word may reach one through a pipe or a variable.
-    names = _words(command) if others else []
-    for part in others:
-        if (run := _RUNS.match(part)) and run[1] in names:
-            names.remove(run[1])
-    names += [part.removeprefix("> ") for part in parts if part.startswith("> ")]
-    folders = [word for part in parts if part.startswith("cd ") for word in _words(part)[1:]]
-    names = [re.sub(r"^\$\{?PWD\}?/", "", name) for name in names if name not in folders]
-    return [os.path.join(folder, name) for folder in ("", *folders[:8]) for name in names]
+def mentions(line: str) -> list[str]:
+    """The paths that `line` plainly changes."""
+    found = []
+    for folder, words in _commands(line):
+        names = _changed(words, line)
+        if any(map(_UNKNOWN_FILE.fullmatch, names)):  # any word may reach it through a pipe or a variable
+            names = _words(line)
+        found += [_below(folder, name) for name in names]
+    return found
+
+
+def scripts(line: str) -> list[str]:
+    """The paths that `line` runs as programs, and not those that it only gives to a program."""
+    found = []
+    for folder, (program, *rest) in _commands(line):
+        if program in ("<", ">"):
+            continue
+        on_path = [os.path.join(entry, program) for entry in os.get_exec_path() if entry not in ("", ".")]
+        names = [program] if os.sep in program else on_path
+        name = os.path.basename(program)
+        if (
+            name in ("source", ".")
+            or programs.SHELLS.fullmatch(name)
+            or programs.INTERPRETERS.fullmatch(name)
+        ):
+            names += _script(name, rest)
+        found += [_below(folder, name) for name in names]
+    return found
+
+
+def _changed(words: list[str], line: str) -> list[str]:
+    name = os.path.basename(words[0])
+    text = " ".join([name, *words[1:], ""])[:2000]
+    operands = [word for word in words[1:] if not word.startswith("-")]
+    if name == ">" or _CHANGES_ALL.match(text):
+        return operands + (_copies(operands) if name == "mv" else [])
+    if _CHANGES_LAST.fullmatch(name):
+        return operands[-1:] + _copies(operands)
+    if programs.INTERPRETERS.fullmatch(name) and not _script(name, words[1:]) and _CODE_WRITES.search(line):
+        return _words(line)
+    return [output[1]] if (output := _OUTPUT_OPTION.match(text)) else []
+
+
+def _copies(operands: list[str]) -> list[str]:
+    """Where the others go if the last one is a folder."""
+    return [os.path.join(operands[-1], os.path.basename(each)) for each in operands[:-1]]
+
+
+def _script(interpreter: str, arguments: list[str]) -> list[str]:
+    is_python, is_shell = interpreter.startswith("py"), programs.SHELLS.fullmatch(interpreter)
+    for before, word in pairwise(["", *arguments]):
+        if before == "-m" and is_python:
+            return [word.replace(".", os.sep) + end for end in (".py", f"{os.sep}__main__.py")]
+        if word in ("-", "-c") or (word in ("-e", "--eval") and not is_shell):
+            break
+        if not word.startswith("-") and not re.fullmatch(r"-[a-z]*[oWX]", before):
+            return [word]
+    return []
+
+
+def _commands(line: str, folder: str = "", depth: int = 0) -> Iterator[tuple[str, list[str]]]:
+    """Each simple command without its wrappers, and the folder that it runs in."""
+    start, in_subshell = folder, bool(re.search(r"\(\s*cd ", line))
+    for part in subjects_of(line).parts if depth < _MAX_DEPTH else ():
+        words = [">", part[2:]] if part.startswith("> ") else _unwrapped(_split(part))
+        if not words:
+            continue
+        inline = [word for before, word in pairwise(words) if re.fullmatch(r"-[a-z]*c", before)]
+        if words[0] == "cd":
+            folder = start if words[-1] in ("cd", "-") else _below(folder, words[-1])
+        elif inline and programs.SHELLS.fullmatch(os.path.basename(words[0])):
+            yield from _commands(inline[0], folder, depth + 1)
+        else:
+            # The parts do not show where a subshell ends.
+            yield from ((each, words) for each in dict.fromkeys([folder, start if in_subshell else folder]))
+
+
+def _unwrapped(words: list[str]) -> list[str]:
+    n = 0
+    while n < len(words):
+        name = words[n].removeprefix("/usr/bin/")  # `./script` is no wrapper
+        if programs.RUNNERS.fullmatch(" ".join([name, *words[n + 1 : n + 2]])):
+            n += 2
+        elif _NOT_A_PROGRAM.match(words[n]) or _WRAPPERS.fullmatch(name):
+            n += 1
+        else:
+            break
+    return words[n:] + (["{}"] if "xargs" in words[:n] and words[n:] else [])
+
+
+def _below(folder: str, name: str) -> str:
+    return os.path.join(folder, os.path.expanduser(re.sub(r"^\$\{?PWD\}?/", "", name)))
+
+
+def _split(part: str) -> list[str]:
+    try:
+        return [word for word in shlex.split(part) if "\0" not in word]
+    except ValueError:
+        return _WORD.findall(part)
 
 
 def _words(text: str) -> list[str]:
