@@ -1,9 +1,10 @@
-"""No tap or key decides a request that has only just come under it.
+"""No tap or key acts on a request or a delivery that has only just come under it.
 
 A page's clock stands still here unless a test moves it, so a slow machine changes nothing.
 """
 
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 from console.kit import finish, mounted
@@ -13,6 +14,7 @@ from support.wire import call, calls
 
 from treadle import Agent, Runs
 from treadle.harness.service import Service
+from treadle.stores.service import outbox
 
 DESKTOP = {"viewport": {"width": 1280, "height": 800}}
 PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True}
@@ -45,6 +47,16 @@ class Desk:
 
     def refunds(self, count):
         return self.ask(*(call("refund", order=order) for order in range(count)))
+
+    def undelivered(self, count):
+        """A run whose answer has failed to reach so many targets."""
+        (request,) = self.ask("A draft.")
+        for n in range(count):
+            row = outbox.Delivery(
+                f"msg_{n}", request.run, request.agent, "run.done", "", n, "a", 0, 0, "failed"
+            )
+            finish(Runs().store.database.write(partial(outbox.add, delivery=row, body=b"{}")))
+        return request.run
 
     def open(self, path="/", **options):
         page = self._tab(f"{self.url}/?token={TOKEN}", **options)
@@ -328,3 +340,56 @@ def test_a_double_tap_decides_one_request_without_script(desk, tab, script):
     animations.send("Animation.setPlaybackRate", {"playbackRate": 1})
     button(page, second, "Deny").click()
     expect(page.get_by_text("Denied.")).to_be_visible()
+
+
+def deliveries():
+    found = finish(Runs().store.database.read(lambda link: outbox.find(link, None, None, None, 10, 0)))
+    return [each.state for each in found]
+
+
+def row_button(page, number, name):
+    return page.locator(f"#delivery-msg_{number}").get_by_role("button", name=name)
+
+
+@pytest.mark.parametrize(
+    ("name", "state", "device"),
+    [("Dismiss", "dismissed", DESKTOP), ("Dismiss", "dismissed", PHONE), ("Retry", "pending", DESKTOP)],
+)
+def test_a_run_of_taps_acts_on_one_delivery(desk, name, state, device):
+    desk.undelivered(2)
+    page = desk.open("/agents", **device)
+    read(page)
+    spot = centre(row_button(page, 0, name))
+    with page.expect_navigation():
+        tap(page, spot)
+    assert centre(row_button(page, 1, name)) == spot
+    for _ in range(5):
+        page.clock.run_for(400)
+        tap(page, spot)
+    expect(page.get_by_text("Too soon: nothing was done.")).to_be_visible()
+    assert deliveries() == [state, "failed"]
+
+    read(page)
+    with page.expect_navigation():
+        tap(page, spot)
+    assert deliveries() == [state, state]
+
+
+def test_a_delivery_that_moves_when_a_colleague_dismisses_another_is_held(desk):
+    desk.undelivered(2)
+    page = desk.open("/agents", **DESKTOP)
+    read(page)
+    finish(Runs().store.database.write(partial(outbox.dismiss, id="msg_0")))
+    refreshed(page, lambda: not page.locator("#delivery-msg_0").count())
+    expect(row_button(page, 1, "Dismiss")).to_be_disabled()
+
+
+def test_a_dismissed_delivery_is_retried_from_the_page_of_its_run(desk):
+    run = desk.undelivered(1)
+    finish(Runs().store.database.write(partial(outbox.dismiss, run=run)))
+    page = desk.open(f"/runs/{run}", **DESKTOP)
+    expect(row_button(page, 0, "Retry")).to_be_disabled()
+    read(page)
+    with page.expect_navigation():
+        row_button(page, 0, "Retry").click()
+    assert deliveries() == ["pending"]

@@ -66,7 +66,28 @@ async def test_a_manager_dismisses_an_answer_and_a_failed_notice_keeps_nothing(s
         assert response.status_code == 403
     assert await pruned() == []
     assert [(await http.post(f"{route}/dismiss")).json()["state"] for _ in range(2)] == ["dismissed"] * 2
-    assert (await http.post(f"{route}/retry")).status_code == 409
+    assert await pruned() == [run]
+    assert (await http.post(f"{route}/retry")).status_code == 404
+
+
+async def test_a_dismissed_answer_can_be_retried_until_its_run_is_pruned():
+    with receiver(410) as out:
+        async with working(Agent(deliver=[{"webhook": out.url}])) as http:
+            await start(http, prompt="One.")
+            [failed] = await listed(http, "deliveries", state="failed")
+            await http.post(f"/api/deliveries/{failed['id']}/dismiss")
+            assert (await http.post(f"/api/deliveries/{failed['id']}/retry")).status_code == 202
+            await listed(http, "deliveries", state="sent")
+    assert [json.loads(post[2])["output"] for post in out.posts] == ["echo: One."] * 2
+
+
+async def test_an_answer_is_owed_to_the_targets_that_its_agent_has_when_a_service_acts_on_it():
+    agent = Agent(deliver=[BROKEN])
+    run = (await agent.resume(await start(front(agent)))).run
+    assert await pruned() == []
+    async with working(Agent()) as http:
+        await until(lambda: not count(Runs().store, "SELECT count(*) FROM endings"))
+        assert (await http.get("/api/deliveries")).json() == []
     assert await pruned() == [run]
 
 

@@ -87,7 +87,8 @@ async def retry(station: Station, old: Delivery) -> Delivery:
     if (agent := station.roster.agents.get(old.agent)) is not None and _target(agent, old) is None:
         for heir in _targets(agent, old.type)[old.place : old.place + 1]:
             new = replace(new, target=targets.identity(heir), label=targets.label(heir))
-    if old.state != "failed" or not await station.database.write(lambda link: outbox.update(link, old, new)):
+    given_up = old.state in ("failed", "dismissed")
+    if not given_up or not await station.database.write(lambda link: outbox.update(link, old, new)):
         raise Conflict(f"Delivery {old.id} has not failed for good, so there is nothing to retry.")
     station.stir()
     return new

@@ -33,7 +33,7 @@ _NOTICES = {
     "send": "Message sent. The agent hears it at its next turn.",
     "fork": "Forked. The original is untouched.",
     "redeliver": "The delivery will be tried again.",
-    "dismiss": "Dismissed. It will not be sent, and no longer keeps its run from being pruned.",
+    "dismiss": "Dismissed. Its run may now be pruned. Until then, you can retry it from the run's page.",
 }
 
 

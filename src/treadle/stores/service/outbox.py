@@ -1,6 +1,6 @@
 """What must be sent about a run: its answer, or a notice.
 
-A row is "pending", then "sent" or "failed". A person may retry it, or give it up as "dismissed".
+A row is "pending", then "sent" or "failed", or "dismissed" by a person. The last two can be retried.
 """
 
 from collections.abc import Sequence

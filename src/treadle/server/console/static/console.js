@@ -40,11 +40,11 @@ function tellTimes(within = document) {
   }
 }
 
-// Decisions. A request's buttons are off until it has been in view, in one place, for HOLD ms,
-// so that it cannot get a tap or a key that was meant for whatever was there before.
+// Decisions. The buttons of a card (a request, or a row of a list) are off until it has been in view, in one place,
+// for HOLD ms, so that it cannot get a tap or a key that was meant for whatever was there before.
 
 const holds = new Map(); // by card: the button that had the focus
-const cards = () => all(".request:has(form)");
+const cards = () => all("[data-hold]:has(form)");
 const covered = () => one(":popover-open") !== null;
 
 function hold(card) {
@@ -78,13 +78,13 @@ function holdingMoved(change) {
 
 // The time starts again, so that no run of taps and no held key outlasts it.
 function refuse(card) {
-  card.querySelector(".early").textContent = "Too soon: this request is still undecided.";
+  card.querySelector(".early").textContent = `Too soon: ${card.dataset.hold}.`;
   hold(card);
 }
 
 addEventListener("pointerdown", ({ target }) => {
-  const card = target.closest(".request");
-  if (holds.has(card) && target.closest(".decide") && !target.closest("textarea, summary")) refuse(card);
+  const card = target.closest("[data-hold]");
+  if (holds.has(card) && target.closest(".decide, form") && !target.closest("textarea, summary")) refuse(card);
 });
 
 addEventListener("keydown", ({ key, target }) => {
@@ -108,7 +108,7 @@ addEventListener("submit", (event) => {
   // A second tap on a decision would only be told that it was already decided.
   if (form.method === "post" && event.timeStamp - form.sentAt < 2000) return event.preventDefault();
   form.sentAt = event.timeStamp;
-  form.closest(".request")?.querySelector(".early").replaceChildren();
+  form.closest("[data-hold]")?.querySelector(".early").replaceChildren();
   // Before the next page comes, a phone puts its keyboard away, which moves this one.
   cards().filter((card) => !card.contains(form)).forEach(hold);
 });
@@ -234,7 +234,7 @@ addEventListener("keydown", (event) => {
   previous = "";
   if (key === "Enter" && modified && target.matches("textarea:not([data-no-shortcut])")) {
     // Whoever has written an answer in a card has read it.
-    if (target.value && target.closest(".request")) release(target.closest(".request"));
+    if (target.value && target.closest("[data-hold]")) release(target.closest("[data-hold]"));
     return target.form?.querySelector(".primary")?.click();
   }
   if (modified || event.altKey || target.matches("input, textarea, select")) return;
