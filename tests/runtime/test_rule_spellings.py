@@ -120,6 +120,63 @@ def test_a_named_parameter_is_found_however_it_is_written(pattern):
     assert pattern == "ammount=*" or not verdict({"to": "ann", "amount": 70}, deny=[f"pay({pattern})"])
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "eve|bob", "eve | bob", "[eve, bob]", "['eve','bob']", "eve, bob", "eve,bob", "(eve|bob)", "e*|b*",
+        "eve or bob", "eve; bob", "^(eve|bob)$", "^ev|ob$", ".*v.*|.*o.*", "ev..., bo\u2026",
+    ],
+    ids=ascii,
+)  # fmt: skip
+def test_a_list_or_a_regular_expression_denies_each_value_and_allows_none(pattern):
+    for rule in (f"pay(to={pattern})", f"pay(to={pattern}, amount=5)", f"pay({pattern})"):
+        payments = [{"to": name, "amount": 5} for name in ("eve", "bob", "ann")]
+        assert [verdict(each, deny=[rule]) for each in payments] == ["deny", "deny", None]
+        assert [verdict(each, ask=[rule]) for each in payments] == ["ask", "ask", None]
+        assert not any(verdict(each, allow=[rule]) for each in payments)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "ls|mv *", "mv|ls *", "mv *|ls *", "ls -a|-l *", "ls (-a|-l) *", "[mv, ls]", "ls .*", "ls.*", "^ls",
+        "^(mv|ls) ", r"^ls\s+-l\b", "ls ...", "ls <folder>",
+    ],
+)  # fmt: skip
+async def test_a_command_is_denied_by_a_list_or_a_regular_expression_but_not_allowed(gated, pattern):
+    listing, rules = call("shell", command="ls -l ."), [f"shell({pattern})"]
+    assert await gated(listing, allow=["shell"], deny=rules) == "deny"
+    assert await gated(call("shell", command="echo ls"), allow=["shell"], deny=rules) == "allow"
+    assert await gated(listing, allow=rules) == "ask"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "hit", "miss"),
+    [
+        ("echo * | cat", "echo a | cat", "echo a"), ("echo *|cat", "echo a|cat", "echo a"),
+        ("*echo*|*cat*", "echo a|cat", "echo a"), ("echo|cat", "echo|cat", "ls"), ("ls .*", "ls .a", "echo"),
+        ("echo {a,ls,b} *", "echo ls", "ls"), ("echo (a|ls|b) *", "echo ls", "ls"),
+        ("ls ./...", "ls ./...", "ls ./a"),
+    ],
+)  # fmt: skip
+async def test_a_pipe_or_a_dot_in_a_command_keeps_its_meaning(gated, pattern, hit, miss):
+    rules = {"allow": ["shell"], "deny": [f"shell({pattern})"]}
+    assert [await gated(call("shell", command=each), **rules) for each in (hit, miss)] == ["deny", "allow"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "hit", "miss"),
+    [
+        (".*", ".env", "a"), ("**/.*", "src/.env", "src/a"), ("key.*", "key.pem", "keys"),
+        (".env", ".env", "src/.env"), ("**/.env", "src/.env", "a.env"), (".env|*.pem", "a.pem", "a"),
+        (r"\.pem$", "src/a.pem", "a.pem.md"), (".*rc", ".bashrc", "src/a"),
+    ],
+)  # fmt: skip
+async def test_a_rule_covers_the_paths_that_it_looks_like_and_no_others(gated, pattern, hit, miss):
+    deny = [f"read_file({pattern})"]
+    assert [await gated(call("read_file", path=each), deny=deny) for each in (hit, miss)] == ["deny", "allow"]
+
+
 def test_a_value_under_an_unknown_name_asks_and_says_why():
     rules = Permissions(deny=["pay(recipient=eve)"])
     ruling, why = judge(rules, PAY, {"to": "eve"}, None)
@@ -148,6 +205,8 @@ def test_an_argument_that_looks_like_a_pattern_is_denied_by_it_but_not_allowed(p
         ("*\u200b*", "a\u200bb", "ab"), ("token=*", "token=1", "other"), ("CC=gcc *", "CC=gcc make", "gcc a"),
         ("https://a/?*", "https://a/?q", "https://a/b"), ("*hello, world*", "hello, world", "hello"),
         ('"quoted"', '"quoted"', "other"), ("dd if=a*", "dd if=a", "dd"), ("to:*", "to: a", "a"),
+        ("1,000", "1000", "1"), ("10.1.*", "10.1.0.1", "10.10.0.1"), ("*<b>*", "<b>", "b"),
+        ("*|*", "a|b", "a"),
     ],
     ids=ascii,
 )  # fmt: skip

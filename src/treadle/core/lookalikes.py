@@ -20,6 +20,7 @@ _ASCII = {
 }
 _LONG_DASH = re.compile("[\u2012-\u2015]")
 _CHOICES = re.compile(r"\{([\w./*-]*(?:, ?[\w./*-]*)+)\}")
+_SEPARATOR = re.compile(r"(?:\||,(?!\d{3}\b))(?![^\[({]*[\])}])")  # not in 1,000, nor inside brackets
 
 
 def plain(text: str) -> str:
@@ -47,16 +48,26 @@ def spellings(pattern: str) -> tuple[str, ...]:
         return ()
     # An editor makes a long dash of one hyphen or of two.
     text = plain(_LONG_DASH.sub("{-,--}", pattern))
-    choices = [re.split(", ?", piece) if n % 2 else [piece] for n, piece in enumerate(_CHOICES.split(text))]
-    found = [plain(pattern), *map("".join, islice(product(*choices), _MAX_SPELLINGS))]
+    found = [plain(pattern), *expanded(text, _CHOICES, ", ?")]
     found += [each[1:-1].strip() for each in found if re.fullmatch(rf"([{QUOTES}])((?!\1).)*\1", each)]
     return tuple(dict.fromkeys(found))
 
 
+def expanded(text: str, choices: re.Pattern[str], separator: str) -> list[str]:
+    """The text with each of its choices made in every way."""
+    pieces = [re.split(separator, piece) if n % 2 else [piece] for n, piece in enumerate(choices.split(text))]
+    return list(map("".join, islice(product(*pieces), _MAX_SPELLINGS)))
+
+
 def items(pattern: str) -> list[str]:
-    """The items of a plain pattern that looks like a list, such as `.env, *.pem`."""
-    pieces = [trimmed(piece) for piece in pattern.split(", ")]
-    return pieces if len(pieces) > 1 and all(re.search(r"\w", piece) for piece in pieces) else []
+    """The items of a plain pattern that looks like a list, such as `.env, *.pem`, `[a, b]` or `a|b`."""
+    if re.fullmatch(r"\*[^*|]*\*", pattern):  # a phrase to look for
+        return []
+    inner = pattern[1:-1] if re.fullmatch(r"[\[({][^\[\](){}]*[\])}]", pattern) else pattern
+    pieces = [trimmed(piece) for piece in _SEPARATOR.split(inner)]
+    if all(re.fullmatch(r"[^ ;]+((; ?| or )[^ ;]+)*", piece) for piece in pieces):
+        pieces = [trimmed(each) for piece in pieces for each in re.split(";| or ", piece)]
+    return pieces if pieces != [pattern] and all(re.search(r"\w", piece) for piece in pieces) else []
 
 
 def _plain(character: str) -> str:

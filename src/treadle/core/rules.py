@@ -11,8 +11,9 @@ from typing import Any, Literal
 import msgspec
 
 from treadle.core.errors import ConfigError
-from treadle.core.lookalikes import folded, items, plain, spellings, trimmed
+from treadle.core.lookalikes import folded, plain, spellings, trimmed
 from treadle.core.messages import ToolSpec
+from treadle.core.patterns import Conditions, conditions_in, conditions_meant, guesses, mistake_in
 from treadle.core.ports.tool import Arguments, Subjects
 from treadle.core.record import Record
 
@@ -20,9 +21,6 @@ Verdict = Literal["allow", "ask", "deny"]
 Ruling = tuple[Verdict, str]  # and what is behind it
 
 _RULE = re.compile(r"([^(\uff08\ufe59]+)(?:[(\uff08\ufe59](.+)[)\uff09\ufe5a])?", re.DOTALL)
-_COMPARISON = re.compile(
-    r"(\w+ ?=[^,]*, ?)*\w+ ?(=?[<>≤≥]=? ?[-$€£]?\d[\d.,]*|(!=|≠)[^,]+)(, ?\w+ ?[=<>!].*)?"
-)
 # A `?` or `[ab]` that touches other text, or a range. In `*[draft]*` and in a URL they are only text.
 _GLOB = re.compile(r"^(?!.*://).*?([^\s*?]\?|\?[^\s*?]|[^\s*]\[[^\s\[\]]+\]|\][^\s*]|\[[!^]?\w-\w)")
 _NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d[\d_]*)(\.\d*)?(e[-+]?\d{1,3})?")
@@ -53,21 +51,9 @@ def parse(rule: str) -> tuple[str, str | None]:
         raise ConfigError(
             f"{rule!r} is not a rule. Write a tool's name, or a name and a pattern: shell(git *)."
         )
-    if _runs_together(plain(pattern or "")):
-        raise ConfigError(f"{rule!r} is several rules in one. Give each on its own, as items of a list.")
-    if _COMPARISON.fullmatch(plain(pattern or "")):
-        raise ConfigError(f"{rule!r} compares values, and a rule can only match text. Use a policy for this.")
+    if mistake := mistake_in(plain(pattern or "")):
+        raise ConfigError(f"{rule!r} {mistake}")
     return name.lower(), pattern and pattern.strip()
-
-
-def _runs_together(pattern: str) -> bool:
-    """Read as one rule, `shell(rm *), shell(sudo *)` would match neither command."""
-    depth = 0
-    for found in re.finditer(r"""\(|\)(["']?[,; ][\w*, "'-]{1,200}\()?""", pattern):
-        if found[1] and depth == 0:
-            return True
-        depth += 1 if found[0] == "(" else 0 if found[1] else -1
-    return False
 
 
 def names(rule: str, spec: ToolSpec) -> bool:
@@ -87,9 +73,9 @@ def judge(
             if not names(rule, spec):
                 continue
             pattern = parse(rule)[1]
-            if pattern is None or _touches(_conditions(pattern, spec), arguments, spec, subjects):
+            if pattern is None or _touches(conditions_in(pattern, spec), arguments, spec, subjects):
                 return verdict, f"the rule {verdict}: {rule}"
-            meant, unknown = _meant(pattern, spec)
+            meant, unknown = conditions_meant(pattern, spec)
             if meant and _touches(meant, arguments, spec, subjects):
                 if not unknown:
                     return verdict, f"the rule {verdict}: {rule}"
@@ -131,66 +117,13 @@ def _fits(pattern: str, text: str) -> bool:
     return fnmatchcase(text, glob) or fnmatchcase(text, glob.removesuffix(" *"))
 
 
-Conditions = dict[str | None, list[str]]  # patterns for each named parameter, or under None for the main one
-
-
-def _conditions(pattern: str, spec: ToolSpec) -> Conditions:
-    parameters = spec.parameters.get("properties", {})
-    conditions: dict[str | None, str] = {}
-    key: str | None = None
-    for piece in pattern.split(","):
-        name, equals, value = piece.partition("=")
-        if equals and (name := name.strip() if name.strip() in parameters else plain(name)) in parameters:
-            key = name
-            conditions[key] = value.strip()
-        else:
-            conditions[key] = f"{conditions[key]},{piece}" if key in conditions else piece
-    return {key: [each] for key, each in conditions.items()}
-
-
-def _meant(pattern: str, spec: ToolSpec) -> tuple[Conditions, str]:
-    """The conditions that `ammount=5`, `to: a; amount == 5` or `to=a, to=b` look like.
-
-    Also a name that is like no parameter's, if there is one. Its pattern is tried on every argument.
-    """
-    text, unknown = plain(pattern), ""
-    conditions: Conditions = {}
-    key: str | None = None
-    start = 0
-    for found in re.finditer(r"""(^| ?[,;] ?| and | )["']?([\w.-]+)["']? ?(==?|:) ?""", text):
-        separator, name, sign = found.groups()
-        parameter = _nearest(name, tuple(spec.parameters.get("properties", {})))
-        any_value = re.match(r"\**(,|$)", text[found.end() :])
-        if parameter is None:  # `CC=gcc`, `dd if=a` and `token=*` are text
-            if sign == ":" or separator == " " or name.isupper() or any_value:
-                continue
-            unknown = name
-        elif sign == ":" and any_value:
-            continue
-        if found.start():
-            conditions.setdefault(key, []).append(text[start : found.start()])
-        key, start = parameter, found.end()
-    if start:
-        conditions.setdefault(key, []).append(text[start:])
-    return conditions, unknown
-
-
-@lru_cache(maxsize=4096)
-def _nearest(name: str, parameters: tuple[str, ...]) -> str | None:
-    from difflib import get_close_matches
-
-    by_folded = {folded(each): each for each in parameters}
-    close = get_close_matches(folded(name), by_folded, n=1, cutoff=0.8)
-    return name if name in parameters else by_folded[close[0]] if close else None
-
-
 def _touches(conditions: Conditions, arguments: Arguments, spec: ToolSpec, subjects: Subjects | None) -> bool:
     """For `deny` and `ask`, one value is enough, and it need only look the same."""
     for key, written in conditions.items():
-        patterns = [each for pattern in written for each in spellings(pattern)]
+        is_command = (key or _main(spec)) == "command"
+        patterns = [each for pattern in written for each in guesses(pattern, is_command)]
         if subjects is not None and key in (None, _main(spec)):
             texts = [*subjects.parts, *subjects.aliases]
-            patterns += [item for pattern in patterns for item in items(pattern)]
             if subjects.readings:
                 patterns += [each for pattern in patterns for each in subjects.readings(pattern)]
         else:
@@ -226,7 +159,7 @@ def _covering(rules: list[str], spec: ToolSpec, arguments: Arguments, subjects: 
     parts = subjects.parts if subjects is not None else list(_texts(_value(main, arguments, spec)))
 
     def covers(rule: str, part: str) -> bool:
-        for key, (pattern,) in _conditions(parse(rule)[1] or "", spec).items():
+        for key, (pattern,) in conditions_in(parse(rule)[1] or "", spec).items():
             # An argument is taken as it is: one that only looks like what was allowed may be something else.
             patterns = [pattern, *spellings(pattern), unicodedata.normalize("NFD", pattern)]
             if subjects is not None and key in (None, main):
