@@ -37,6 +37,7 @@ SECRET = [
         for name in (
             *("API_KEY_2", "GITHUB_TOKEN_OLD", "apiKey", "clientSecret2", "X-Api-Key", "SHOP_KEY", "SSHPASS"),
             *("MYSQL_PWD", "DB_PASSWORD_REPLICA", "SECRETKEY", "NPM_AUTH", "Cookie", "GITHUBTOKEN"),
+            *("DB_PW", "DB_PW_OLD", "WIFI_PSK", "NO_REPLY_PASSWORD"),
         )
     ),
     ("AWS_SECRET_ACCESS_KEY", AWS, [AWS], []),
@@ -66,6 +67,15 @@ SECRET = [
     ("JAVA_OPTS", "-Ddb.password=p4ss-word -Xmx2048m", ["p4ss-word"], ["-Xmx2048m"]),
     ("UPSTREAM", f"Bearer {KEY}", [KEY], []),
     ("EXTRA", f"team=warehouse,Authorization=Basic%20{KEY}", [KEY], ["warehouse"]),
+    ("SLACK_WEBHOOK_URL", f"https://chat.example.org/services/T0/B0/{KEY}", [KEY], ["services"]),
+    ("ALERTS", f"https://hooks.example.org/services/T0/B0/{KEY}?wait=1", [KEY], ["hooks.example.org"]),
+    ("ALERTS", f"https://example.org/api/webhooks/112233445566778899/a-{KEY}", [f"a-{KEY}"], ["webhooks"]),
+    ("ALERTS", f"https://example.org/bot123:{KEY}/sendMessage", [f"bot123:{KEY}"], ["sendMessage"]),
+    ("OTEL_EXPORTER_OTLP_HEADERS", f"x-honeycomb-team={KEY},x-dataset=warehouse", [KEY], ["warehouse"]),
+    ("API_KEY_HEADER", f"X-Team: {KEY}", [KEY], []),
+    ("CLI_ARGS", "--user warehouse --password p4ss-word shop.sql", ["p4ss-word"], ["warehouse", "shop.sql"]),
+    ("CLI_ARGS", "--password=p4ss-word shop.sql", ["p4ss-word"], ["shop.sql"]),
+    ("CLI_ARGS", "-v -token 'p4ss word' shop.sql", ["p4ss word"], ["shop.sql"]),
 ]
 ORDINARY = {
     "SORT_KEY": "created_at",
@@ -81,6 +91,13 @@ ORDINARY = {
     "USE_AUTH": "true",
     "SSH_AUTH_SOCK": "/tmp/ssh-Xk3j9Qz1/agent.77",
     "KEYBOARD_LAYOUT": "dvorak-classic",
+    "API_KEY_HEADER": "X-Api-Key",
+    "PASSWORD_HASHER": "pbkdf2_sha256",
+    "PW_TEST_REPORTER": "line-by-line",
+    "WEBHOOK_URL": "https://example.org/api/notifications",
+    "COMMIT_URL": "https://example.org/git-hooks/commit/841771dc11c9bbc7bcac6a3945a69cd9",
+    "EXTRA_HEADERS": "Accept=application/json,Access-Control-Allow-Origin=https://shop2go4.example.org",
+    "LOGIN_ARGS": "--password-stdin registry.internal --no-password db.internal --max-tokens 100000000",
     "OLDPWD": "/warehouse",
     "MOTTO": "Bearer certificates are out",
 }

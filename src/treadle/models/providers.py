@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from treadle.core.credentials import secrets_of
 from treadle.core.errors import ConfigError
-from treadle.core.secrets import MARK, SHORTEST, secrets_of
+from treadle.core.secrets import MARK, SHORTEST
 
 
 class Provider(Struct, frozen=True):

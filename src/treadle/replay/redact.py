@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from treadle.core.credentials import secrets_in
 from treadle.core.errors import ConfigError
 from treadle.core.events import DepsGiven
-from treadle.core.secrets import STRUCTURAL, Scrubber, is_names, secrets_in
+from treadle.core.secrets import STRUCTURAL, Scrubber, is_names
 
 T = TypeVar("T")
 

@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from treadle.core.credentials import secrets_of
 from treadle.core.errors import ConfigError
 from treadle.core.options import listed
-from treadle.core.secrets import looks_random, secrets_of
 from treadle.core.text import seconds, suggest
 from treadle.runtime.parts import record
 
@@ -162,9 +162,8 @@ class Duties(Struct, frozen=True):
                 found += secrets_of("filter", json.dumps(each.filter, default=str))
             elif isinstance(each, ToCommand):
                 found += secrets_of("command", each.command)
-            elif isinstance(each, ToWebhook):  # a chat service puts its key in the path
-                path = urlsplit(each.webhook).path.split("/")
-                found += [*secrets_of("webhook", each.webhook), *filter(looks_random, path)]
+            elif isinstance(each, ToWebhook):
+                found += secrets_of("webhook", each.webhook)
         return [secret for secret in found if secret]
 
 

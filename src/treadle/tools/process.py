@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, cast
 
-from treadle.core import secrets
+from treadle.core import credentials, secrets
 from treadle.tools.results import clean
 from treadle.tools.threads import in_thread
 
@@ -87,12 +87,12 @@ def shell_argv(command: str) -> list[str]:
 
 def _known_secrets(passed: Mapping[str, str]) -> list[str]:
     run = secrets.current.get()
-    found = secrets.secrets_in({**os.environ, **passed})
+    found = credentials.secrets_in({**os.environ, **passed})
     return secrets.Scrubber([*found, *(run.given if run else ())]).secrets
 
 
 def _environment(known: Sequence[str]) -> dict[str, str]:
-    kept = secrets.without_secrets(os.environ, known)
+    kept = credentials.without_secrets(os.environ, known)
     if any(name.startswith(("GIT_CONFIG_KEY_", "GIT_CONFIG_VALUE_")) for name in os.environ.keys() - kept):
         kept.pop("GIT_CONFIG_COUNT", None)  # git refuses to start with a gap in that list
     return {name: value for name, value in kept.items() if not _OUR_SETTINGS.match(name)}

@@ -12,7 +12,8 @@ import httpx2
 import jwt
 from mcp.client import oauth as sdk
 
-from treadle.core.secrets import Scrubber, secrets_of
+from treadle.core.credentials import secrets_of
+from treadle.core.secrets import Scrubber
 from treadle.places import data_dir
 from treadle.tools.mcp.config import Server
 

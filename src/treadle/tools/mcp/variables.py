@@ -7,8 +7,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from treadle.core.credentials import secrets_of
 from treadle.core.errors import ConfigError
-from treadle.core.secrets import SHORTEST, secrets_of
+from treadle.core.secrets import SHORTEST
 from treadle.tools.mcp.config import Input, Server, read
 
 _VARIABLE = re.compile(r"\$\{(?:(env|input):([\w.-]+)|([A-Za-z_]\w*|/))(?::-([^{}]*))?\}")
