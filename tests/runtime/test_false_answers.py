@@ -28,6 +28,10 @@ LEAKS = [
     '<|channel|>commentary to=functions.pay <|message|>{"to": "ann"}',
     '```tool_code\nprint(default_api.pay(to="ann"))\n```',
     CALL,
+    f"I will pay now.\n{CALL}\n{CALL}",
+    CALL.replace("pay", "functions.pay")[:-1],
+    '[pay(to="ann")]',
+    'Thought: I should pay.\nAction: pay\nAction Input: {"to": "ann"}',
     '```json\n[{"type": "function", "function": {"name": "pay", "parameters": {}}}]\n```',
 ]
 
@@ -58,6 +62,7 @@ async def test_a_model_that_is_told_can_make_the_call_properly(model, pay, paid,
         f"The server sent <tool_call>{CALL}</tool_call> and did not parse it.",
         '{"name": "Ann", "arguments": ["for", "against"]}',
         '{"sample": "<tool_call>{}</tool_call>"}',
+        '{"name": "pay", "description": "Pay someone.", "parameters": {}}',
         "<p>A page.</p>",
         "…",
     ],
@@ -67,7 +72,9 @@ async def test_an_answer_may_speak_of_such_markup(model, pay, text):
     assert (await Agent(tools=[pay]).run("Go")).output == text
 
 
-@pytest.mark.parametrize("text", ["\u200b", "<|im_end|>", "</s>\n", "<think>Hm, so I should", "</think>"])
+@pytest.mark.parametrize(
+    "text", ["\u200b", "<|im_end|>", "</s>\n", "<think>Hm, so I should", "</think>", "</tool_call>"]
+)
 async def test_a_reply_with_nothing_to_read_is_no_answer(model, text):
     model(lambda seen: text)
     assert (await Agent().run("Go")).reason == "empty"
@@ -92,6 +99,10 @@ FIRST = "The code word is " + "very " * 60 + "PELICAN, " + "and so on " * 30 + "
     [
         say(""),
         say(" \n"),
+        say("<summary></summary>"),
+        say("**Summary:** N/A"),
+        say("More pages were read."),
+        say("I'm sorry, but I can't help with that request. Is there anything else that I could do for you?"),
         say("So far", stop="truncated"),
         say("I cannot.", stop="refused"),
         say('<tool_call>{"name": "read"}</tool_call>'),
@@ -127,7 +138,7 @@ async def test_an_outage_during_a_summary_loses_nothing(model, monkeypatch):
 
     def answer(seen):
         if not seen.tools:
-            return next(summaries, None) or ("Still PELICAN." if FIRST in seen.prompt else seen.prompt[:99])
+            return next(summaries, None) or (f"Still so. {FIRST}" if FIRST in seen.prompt else "Lost.")
         return (
             call("read", page=turn).but(text="Reading on. " * 20) if (turn := next(turns)) < 30 else "Done."
         )
@@ -136,7 +147,7 @@ async def test_an_outage_during_a_summary_loses_nothing(model, monkeypatch):
     agent = Agent(tools=[read], context_window=2500)
     failed = await agent.run("Read.")
     assert (failed.name, (await agent.resume(failed.run)).output) == ("failed", "Done.")
-    assert "Still PELICAN." in " ".join(wire.seen[-1].said)
+    assert f"Still so. {FIRST}" in " ".join(wire.seen[-1].said)
 
 
 async def test_a_reviewers_note_can_be_recalled_after_it_has_left_the_view(model):

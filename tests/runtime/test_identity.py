@@ -10,12 +10,14 @@ from treadle import Agent, ConfigError, Context, Runs, events, fork
 
 
 class Connection:
-    pass
+    def __init__(self, user="app"):
+        self.user = user
 
 
 @dataclass
 class User:
     name: str
+    database: Connection | None = None
 
 
 def warnings_of(updates):
@@ -70,6 +72,9 @@ async def test_a_run_that_had_deps_does_not_go_on_without_any(agent, seen):
     [
         ("ANN", "BOB", 1),
         (User("ann"), User("bob"), 1),
+        (User("ann", Connection()), User("bob", Connection()), 1),
+        (User("ann", Connection()), User("ann", Connection()), 0),
+        (Connection("ann"), Connection("bob"), 1),
         (None, "BOB", 1),
         (Connection(), User("ann"), 1),
         (User("ann"), User("ann"), 0),
@@ -77,10 +82,11 @@ async def test_a_run_that_had_deps_does_not_go_on_without_any(agent, seen):
         (Connection(), Connection(), 0),
     ],
 )
-async def test_whoever_gives_a_run_other_deps_is_told(agent, seen, first, second, warned):
+async def test_whoever_gives_a_run_other_deps_is_told(agent, seen, caplog, first, second, warned):
     [request], updates = (await agent.run("Go", deps=first)).requests, []
     await agent.resume(await Runs().approve(request.id), deps=second, watch=updates.append)
     assert (seen, len(warnings_of(updates))) == ([second], warned)
+    assert caplog.messages == warnings_of(updates)
 
 
 async def test_an_escalated_review_stays_with_its_reviewer_until_they_approve(model):
@@ -105,3 +111,21 @@ async def test_an_escalated_review_stays_with_its_reviewer_until_they_approve(mo
     assert request.reviewer == "bob"
     assert (await reviewed(request, "approve")).name == "done"
     assert (await agent.send("r1", "Next.")).requests[0].reviewer is None
+
+
+async def test_a_draft_goes_to_its_reviewer_even_if_it_no_longer_meets_the_condition(model):
+    model("We refund $5,000.", "We send $5,000 back.")
+    agent = Agent(review={"matches": "refund"})
+    outcome = await agent.run("Go")
+    for verb in ("escalate", "retry"):
+        outcome = await agent.resume(await Runs().review(outcome.requests[0].id, verb, to="bob"))
+    assert [(each.text, each.reviewer) for each in outcome.requests] == [("We send $5,000 back.", "bob")]
+
+
+async def test_a_stages_review_stays_with_the_reviewer_who_rejected_it(model):
+    model(lambda seen: "Draft.")
+    line = Agent(pipeline=[Agent(name="stage", review="always")])
+    outcome = await line.run("Go")
+    for verb in ("escalate", "reject"):
+        outcome = await line.resume(await Runs().review(outcome.requests[0].id, verb, to="bob"))
+    assert (await line.send(outcome.run, "Again.")).requests[0].reviewer == "bob"

@@ -15,7 +15,7 @@ import requests
 from runtime.kit import by_agent, dispatch, member, results
 from support.wire import call, calls, raw_call
 
-from treadle import Agent, Context, Runs, ToolError, export, tool
+from treadle import Agent, Context, Runs, ToolError, events, export, tool
 from treadle.testing import replay
 
 PAY = call("pay", to="ann")
@@ -76,6 +76,7 @@ async def test_a_command_that_timed_out_is_not_run_again_however_it_is_spelt(mod
         raising(subprocess.TimeoutExpired("pay", 5)),
         raising(ToolError("The bank did not answer."), TimeoutError()),
         raising(RuntimeError("504 Gateway Timeout")),
+        raising(subprocess.CalledProcessError(-9, "pay")),
         raising(ExceptionGroup("", [ValueError(), TimeoutError()])),
         raising(ConnectionRefusedError(), TimeoutError()),
         raising(asyncio.CancelledError()),
@@ -202,3 +203,67 @@ async def test_a_result_that_is_unknown_anywhere_in_a_tree_is_unknown_in_all_of_
     assert (kinds(outcome), len(paid)) == (["uncertain"], 1)
     await export(outcome.run, tmp_path / "run.jsonl")
     assert (await replay(tmp_path / "run.jsonl", agent)).difference is None
+
+
+@pytest.mark.parametrize("first_ends", ["Perhaps.", call("wait")], ids=["has ended", "still works"])
+async def test_a_sibling_that_is_at_work_does_not_repeat_an_unknown_call(model, paid, first_ends):
+    lost, asked = asyncio.Event(), asyncio.Event()
+
+    async def wait(context: Context) -> str:
+        await (asked if (await Runs().get(context.run)).agent == "a" else lost).wait()
+        return "Now."
+
+    def watch(update):
+        if getattr(update.event, "status", None) == "unknown":
+            lost.set()
+        if isinstance(update.event, events.Requested):
+            asked.set()
+
+    model(
+        by_agent(boss=[calls(dispatch("a"), dispatch("b"))], a=[PAY, first_ends, "A"], b=[call("wait"), PAY])
+    )
+    tools = [paying(paid, raising(TimeoutError())), wait]
+    boss = member("boss", agents=[member("a", tools=tools), member("b", tools=tools)])
+    outcome = await boss.run("Go", watch=watch)
+    assert (kinds(outcome), len(paid)) == (["uncertain"], 1)
+    assert (await replay(outcome.run, boss)).difference is None
+
+
+@pytest.mark.parametrize("permissions", [{}, {"ask": ["pay"]}])
+async def test_a_call_that_was_gated_before_its_twin_was_lost_goes_to_a_person(model, paid, permissions):
+    model(calls(PAY, PAY), "Done.")
+    agent = Agent(tools=[paying(paid, raising(TimeoutError()), parallel=False)], permissions=permissions)
+    outcome = await agent.run("Go")
+    if permissions:
+        for request in outcome.requests:
+            await Runs().approve(request.id)
+        outcome = await agent.resume(outcome.run)
+    assert (kinds(outcome), len(paid)) == (["uncertain"], 1)
+    outcome = await agent.resume(await Runs().approve(outcome.requests[0].id))
+    assert (outcome.name, len(paid), (await replay(outcome.run, agent)).difference) == ("done", 2, None)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "asks"),
+    [
+        ("sh hang.sh", "cat hang.sh | sh", True),
+        ("sh hang.sh", "sh < hang.sh", True),
+        ("sh hang.sh", ". ./hang.sh", True),
+        ("sh lose.sh 1", "sh lose.sh 1", True),
+        ("curl() { return 28; }; curl", "curl() { return 28; }; curl", True),
+        ("sh lose.sh 0; echo 1 failed; false", "sh lose.sh 0", False),
+        (". ./env.sh && sh hang.sh", ". ./env.sh && uname", False),
+        (
+            "export A=1; set -e; mkdir -p o; sh hang.sh | sed -n 1p; exit 124",
+            "export A=1; mkdir -p o; ls | sed -n 1p",
+            False,
+        ),
+    ],
+)
+async def test_what_counts_as_a_lost_command_and_as_its_repeat(model, tmp_path, first, second, asks):
+    (tmp_path / "hang.sh").write_text("exit 124")
+    (tmp_path / "lose.sh").write_text("echo 'Read timed out.'; exit $1")
+    (tmp_path / "env.sh").write_text("A=1")
+    model(call("shell", command=first), call("shell", command=second), "Done.")
+    outcome = await Agent(tools=["shell"], workspace=tmp_path, permissions={"allow": ["shell"]}).run("Go")
+    assert kinds(outcome) == ["uncertain"] * asks

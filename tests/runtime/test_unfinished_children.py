@@ -196,3 +196,22 @@ async def test_a_peer_is_told_what_it_did_in_earlier_rounds(model, pay, paid):
     outcome = await pair.run("Go")
     assert (outcome.reason, paid) == ("rounds", ["ann"])
     assert await replays(outcome, pair)
+
+
+@pytest.mark.parametrize("fault", [error(503), say("No.", stop="refused")])
+async def test_a_message_to_a_pipeline_that_broke_off_does_not_make_a_stage_act_again(
+    model, pay, paid, fault
+):
+    model(by_agent(a=[PAY, "Paid."], b=[fails(1, "Told.", fault)]))
+    line = Agent(pipeline=[member("a", tools=[pay]), member("b")])
+    outcome = await line.send((await line.run("Go")).run, "Go on.")
+    assert (outcome.output, paid, await replays(outcome, line)) == ("Told.", ["ann"], True)
+    assert ((await line.send(outcome.run, "Now the next.")).output, paid) == ("Told.", ["ann", "ann"])
+
+
+async def test_a_parent_may_look_again_at_what_its_unfinished_child_looked_at(model, tmp_path):
+    look = call("shell", command="ls | wc -l")
+    model(by_agent(boss=[dispatch("w"), look, "Done."], w=[look, error(503)]))
+    options = {"tools": ["shell"], "permissions": {"allow": ["shell"]}}
+    boss = member("boss", agents=[member("w", **options)], workspace=tmp_path, **options)
+    assert (await boss.run("Go")).name == "done"

@@ -161,6 +161,7 @@ SHARED = Customer()
     [
         ("ANN", "SERVICE", "Serve Ann.", False),
         ("ANN", None, "Serve Ann.", False),
+        (None, "SERVICE", "Serve Ann.", False),
         (Customer(), Customer(), "Serve Ann.", False),
         (None, None, "Serve Ann. And Bob.", False),
         (None, None, "", False),

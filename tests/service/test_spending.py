@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import sys
+import threading
 import time
 
 import pytest
@@ -142,31 +143,37 @@ async def test_one_long_run_passes_the_cap_by_one_request_at_most_and_can_go_on(
         await reaches(http, run, "limit", reason="daily_cost", turns=7)
 
 
-@pytest.mark.parametrize(("prompt", "concurrent", "requests"), [("Go.", None, 1), ("loop step", 3, 3)])
-async def test_a_burst_passes_the_cap_by_no_more_than_the_stated_requests(
-    wire, store, prompt, concurrent, requests
-):
+@pytest.mark.parametrize("prompt", ["Go.", "loop step", "call fan_out"])
+async def test_a_burst_of_runs_or_of_children_passes_the_cap_by_one_request_at_most(wire, store, prompt):
+    @tool(idempotent=True)
+    async def fan_out(context: Context) -> None:
+        await asyncio.gather(*(context.dispatch(Agent(name="child"), f"Go {n}.") for n in range(20)))
+
     async def ended():
         return not await Runs().list(outcome="running")
 
-    agent = Agent(tools=[step], price=PRICE, rate={"daily_cost": 0.09, "concurrent": concurrent})
-    for _ in range(12):
+    options = {"settings": {"max_tokens": 20}, "price": PRICE, "rate": {"daily_cost": 0.19}}
+    agent = Agent(tools=[step, fan_out], **options)
+    for _ in range(2 if "fan_out" in prompt else 16):
         await start(front(agent), prompt=prompt)
     async with working(agent) as http:
         await until(ended)
-        assert 0.09 <= await spent(http) == round(len(wire.seen) * COST, 9) < 0.09 + requests * COST
+        assert await spent(http) == round(len(wire.seen) * COST, 9) == 0.2
 
 
-async def test_runs_that_fit_under_the_cap_go_at_once_and_one_that_is_held_back_can_be_cancelled(wire, held):
-    async with working(Agent(tools=[held], price=PRICE, rate={"daily_cost": 0.11})) as http:
-        for count in (1, 2, 3):
-            await start(http, prompt="call hold")
-            await until(lambda count=count: len(held.calls) == count)
-        last = await start(http, prompt="call hold")
+async def test_requests_that_fit_under_the_cap_go_at_once_and_one_that_waits_can_be_cancelled(use_wire):
+    go = threading.Event()
+    wire = use_wire(Wire(lambda seen: go.wait(60) and say("Done.", usage=(1, 20))))
+    async with working(Agent(price=PRICE, settings={"max_tokens": 20}, rate={"daily_cost": 0.05})) as http:
+        for _ in range(3):
+            await start(http)
+        await until(lambda: len(wire.seen) == 3)
+        last = await start(http)
+        await until(lambda: Runs().store.driven(last))
         assert (await http.post(f"/api/runs/{last}/cancel")).json()["outcome"] == "cancelled"
-        held.go.set()
+        go.set()
         await listed(http, "runs", 3, outcome="done")
-    assert len(wire.seen) == 6
+    assert len(wire.seen) == 3
 
 
 async def test_a_run_whose_cost_becomes_unknown_stops(wire):

@@ -20,7 +20,7 @@ def settle(state: State, text: str, corrections: int = CORRECTIONS) -> Step:
             Noticed("check", f"{check.failure}\nThe task is not done. Fix this, then answer again.")
         )
     done = Stop(Done(text if state.setup.output is None else check.output))
-    return (_review(state, text) or done) if check.review else done
+    return (_review(state, text) or done) if check.review or state.reviewer else done
 
 
 def _review(state: State, text: str) -> Step | None:

@@ -1,5 +1,6 @@
 """Make room before the window fills, in rare large steps so that prompt caches keep hitting."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from treadle.core import clip, markup, size
@@ -15,6 +16,11 @@ LATEST_TURNS = 0.2
 WORTH_A_SUMMARY = 0.2
 SUMMARY = 0.1
 TRANSCRIPT = 0.55
+
+LEAST_KEPT = 0.1  # a new summary that is shorter than this share of the last one cannot hold it
+
+_FRAME = re.compile(r"<[^<>\n]{1,30}>|```\w*|\A\W*summary\W*:\W*", re.IGNORECASE)
+_NO_SUMMARY = re.compile(r"(N/A|None)\W*\Z|(I.m sorry|I am sorry|Sorry|I can(.t|not))\b.{0,150}\Z", re.DOTALL)
 
 SUMMARISE = (
     "Summarise the transcript of an agent's work so that it can go on without it. Keep facts, names, "
@@ -89,15 +95,19 @@ def summary_view(state: State, upto: int) -> View:
 def fitted_summary(state: State, upto: int, reply: Reply | None) -> str:
     """A model that gives no whole summary neither stops the run nor costs it the summary that it had."""
     room, text = _bytes(state, SUMMARY), reply.text if reply else ""
-    if markup.is_blank(text) or markup.is_call(text, state.specs):
-        text = ""
-    if text and reply is not None and reply.stop == "end":
-        return clip.middle_cut(text, room)
     earlier = state.summary.partition(NOT_SUMMARISED)[0].strip()
-    cut_short = text if reply is not None and reply.stop == "truncated" else ""
+    if reply is None or reply.stop not in ("end", "truncated") or _says_nothing(text, state):
+        text = ""
+    elif reply.stop == "end" and len(text) >= len(earlier) * LEAST_KEPT:
+        return clip.middle_cut(text, room)
     rest = room // 2 if earlier else room
-    excerpt = clip.middle_cut(cut_short, rest) or transcript(_not_the_summary(state, upto), rest)
+    excerpt = clip.middle_cut(text, rest) or transcript(_not_the_summary(state, upto), rest)
     return "\n".join(filter(None, (earlier, NOT_SUMMARISED, excerpt)))
+
+
+def _says_nothing(text: str, state: State) -> bool:
+    words = _FRAME.sub("", text).strip()
+    return not re.search(r"\w", words) or bool(_NO_SUMMARY.match(words)) or markup.is_call(text, state.specs)
 
 
 def _not_the_summary(state: State, upto: int) -> list[Message]:

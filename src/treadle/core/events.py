@@ -9,7 +9,6 @@ from treadle.core.record import Record
 from treadle.core.setup import Setup
 
 FORMAT = 2
-MASKED = "masked"  # the topic of the note that follows the first event from which a secret was taken
 TRACE = "trace"  # the topic of a note whose text is a W3C traceparent
 
 
@@ -44,8 +43,8 @@ class DepsGiven(_Event, frozen=True, tag="deps_given"):
     """A driver has other `deps` than the one before it. This tells them apart, and does not hold them."""
 
     kind: str  # the name of their type
-    digest: str
-    by_value: bool = False  # or else it stands for one object, in one process
+    digest: str  # of the plain data in them
+    objects: str = ""  # of which objects they hold besides; it means something in one process only
 
 
 class Forked(_Event, frozen=True, tag="forked"):
@@ -122,6 +121,7 @@ class CallFinished(_Event, frozen=True, tag="call_finished"):
     status: Status = "ok"
     loads: tuple[str, ...] = ()  # deferred tools to show from now on
     signal: Literal["give_up", "accept"] | None = None
+    masked: bool = False  # a secret was taken out of it
 
 
 class CallParked(_Event, frozen=True, tag="call_parked"):
@@ -254,3 +254,10 @@ class Progress(Record, frozen=True, tag="progress"):
 
 
 Live = Asking | Delta | Retrying | Progress
+
+
+def usage_in(event: Event | Live) -> Usage | None:
+    """Of the request to a model that this event ends."""
+    if isinstance(event, Replied):
+        return event.reply.usage
+    return event.usage if isinstance(event, Compacted | SummedUp | ModelFailed) else None

@@ -17,9 +17,16 @@ _OPENING = r"""
 """
 _AT_A_LINE = re.compile(rf"^[ \t]*(?:{_OPENING})", re.VERBOSE | re.MULTILINE | re.IGNORECASE)
 _ANYWHERE = re.compile(_OPENING, re.VERBOSE | re.IGNORECASE)
+# Forms with no markup of their own, which count only if they name a tool.
+_BARE = re.compile(
+    r"""^[ \t]*\[?\{\s*"(?:name|tool)":\s*"(?:functions\.)?([\w-]+)",\s*"(?:arguments|parameters|args)":
+      | ^Action:\ *([\w-]+)\s+Action\ Input:
+      | \A\[([\w-]+)\((?s:.*)\)\]\Z""",
+    re.VERBOSE | re.MULTILINE,
+)
 _FENCED = re.compile(r"```(\w*)\n(.*?)\n?```", re.DOTALL)
 _QUOTED = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
-_CONTROL_TOKEN = re.compile(r"<\|\w{1,30}\|>|</s>|</?think>|<end_of_turn>|<eos>")
+_CONTROL_TOKEN = re.compile(r"<\|\w{1,30}\|>|</s>|</?(?:think|tool_call)>|<end_of_turn>|<eos>")
 
 
 def is_blank(text: str) -> bool:
@@ -38,6 +45,8 @@ def is_call(text: str, tools: Container[str]) -> bool:
         return _names_a_tool(msgspec.json.decode(text), tools)
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         prose = _QUOTED.sub("…", text)
+    if any(found[found.lastindex or 0] in tools for found in _BARE.finditer(prose)):
+        return True
     return bool(_AT_A_LINE.search(prose) or (prose.endswith((">", "}", "]")) and _ANYWHERE.search(prose)))
 
 
@@ -50,4 +59,4 @@ def _names_a_tool(value: object, tools: Container[str]) -> bool:
         first = first["function"]
     if not isinstance(first, dict) or not isinstance(name := first.get("name"), str):
         return False
-    return name in tools and ("arguments" in first or "parameters" in first)
+    return name in tools and ("arguments" in first or "parameters" in first) and "description" not in first

@@ -38,7 +38,7 @@ def as_written(call: Call, secrets: Sequence[str]) -> Call:
     if len(rest) != len(call.masks) or not known.keys() >= set(call.masks):
         raise ToolError(
             "The call did not run: a part of its arguments was kept out of the journal as a secret, and this "
-            "process does not have that secret."
+            "process cannot put it back. Make the call again."
         )
     pieces = [known[digest] + text for digest, text in zip(call.masks, rest, strict=True)]
     return Call(call.id, call.tool, first + "".join(pieces))

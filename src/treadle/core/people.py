@@ -39,7 +39,7 @@ def request_for(state: State, slot: Slot, kind: RequestKind) -> Append:
     elif slot.repeats is not None and slot.repeats.status == "ok":
         text = "A sub-agent made this call before its work broke off. Approve to run it a second time."
     else:
-        text = "The same call never finished before, so it may have had effects. Approve to run it again."
+        text = "The same call was made before, and may have had effects. Approve to run it again."
     return request(
         state, kind, call=call.id, tool=call.tool, arguments=arguments, text=text, preview=slot.preview
     )

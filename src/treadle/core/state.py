@@ -34,8 +34,7 @@ class Child(Struct, eq=False):
 
     run: str
     agent: str
-    first: int  # where in the parent's journal it was given its task
-    latest: int = 0  # and where it was last told to go on
+    seq: int  # where in the parent's journal it was given its task
     call: str = ""  # the latest that took it on
     outcome: str | None = None  # its name, once it has stopped
     task: int = 0  # the parent's `asked` when it stopped
@@ -157,7 +156,7 @@ class State(Struct):
     by_key: dict[str, Child] = field(default_factory=dict)
     by_work: dict[str, list[Child]] = field(default_factory=dict)
     heard: set[str] = field(default_factory=set)  # the keys of its parent's messages
-    asked: int = 0  # the tasks that people have given it after the first
+    asked: int = 0  # how often a person has given it a new task after an answer
 
     # What is under way.
     reply: Reply | None = None  # the latest, until something is done about it

@@ -53,7 +53,7 @@ class Harness:
         self._concurrency, self._drain, self._hurry = concurrency, drain, asyncio.Event()
         self.host.watchers += [self.followers.watch, self.station.metrics.watch]
         self.host.equip = partial(self.station.metrics.equip, self.host.equip)
-        self.host.capped = partial(spending.capped, self.station)
+        self.host.daily = spending.DailyCaps(self.station).meter
         password = "" if self.store.files else urlsplit(self._engine or "").password or ""
         self.host.scrub.add([*self.tokens.secrets, password, unquote(password)])
         for agent in self.roster.agents.values():

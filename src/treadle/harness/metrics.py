@@ -13,13 +13,6 @@ from treadle.runtime.host import Equip, Kit, Update
 _SECONDS = (0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600)
 
 
-def usage_in(event: e.Event | e.Live) -> Usage | None:
-    """Of the request to a model that this event ends."""
-    if isinstance(event, e.Replied):
-        return event.reply.usage
-    return event.usage if isinstance(event, e.Compacted | e.SummedUp | e.ModelFailed) else None
-
-
 class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
@@ -65,7 +58,7 @@ class Metrics:
             self._charged.pop(driver.state.run, None)
 
     def watch(self, update: Update) -> None:
-        event, usage = update.event, usage_in(update.event)
+        event, usage = update.event, e.usage_in(update.event)
         if isinstance(event, e.CallFinished):
             self._calls.labels(update.agent, event.status).inc()
         elif isinstance(event, e.Charged) and event.source.startswith("sampling:"):

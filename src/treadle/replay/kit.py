@@ -26,7 +26,7 @@ from treadle.runtime import answers, tree
 from treadle.runtime.agent import Agent
 from treadle.runtime.driver import Driver
 from treadle.runtime.equipment import router_for
-from treadle.runtime.faults import describe
+from treadle.tools.faults import describe
 
 if TYPE_CHECKING:
     from treadle.replay.player import Player

@@ -136,7 +136,9 @@ class Tape(Journal):
         if isinstance(event, Ending) and event.call in self._awaited:
             recorded = self._awaited.pop(event.call)
             same = self._referee.same
-            if isinstance(recorded, e.CallFinished) and not same(recorded, replace(event, at=recorded.at)):
+            if isinstance(recorded, e.CallFinished) and not same(
+                replace(recorded, masked=False), replace(event, at=recorded.at)
+            ):
                 spec = self.state.batch[event.call].spec
                 if spec is not None and spec.source == "builtin":
                     self._referee.note(OWN_WORDS)
@@ -201,13 +203,18 @@ class Tape(Journal):
 
 def _roles(events: Sequence[e.Event]) -> tuple[list[_Role], dict[int, Ending]]:
     """Each event's role, and by the position of its start, how each attempt at a call ended."""
-    roles, endings, running = [], {}, dict[str, int]()
+    roles, endings, running, gated = [], {}, dict[str, int](), dict[str, e.Gated]()
     for position, event in enumerate(events):
         role = _Role.MAIL if _is_mail(event) else _Role.OWN
-        if isinstance(event, e.CallStarted):
+        if isinstance(event, e.Gated):
+            # The same ruling again, but as a repeat: another call was lost meanwhile, perhaps by another run.
+            before, gated[event.call] = gated.get(event.call), event
+            role = _Role.MAIL if before and event.repeats and not before.repeats else role
+        elif isinstance(event, e.CallStarted):
             running[event.call] = position
         elif isinstance(event, e.Resumed):
             running.clear()
+            gated.clear()
         elif isinstance(event, Ending) and event.call in running:
             role, endings[running.pop(event.call)] = _Role.BACKGROUND, event
         elif isinstance(event, _ASIDES):

@@ -19,8 +19,8 @@ from treadle.core.ports.store import Memory
 from treadle.core.ports.tool import Output
 from treadle.core.state import DISPATCH
 from treadle.runtime import children, gate, tree
-from treadle.runtime.faults import describe, is_lost
 from treadle.runtime.host import Kit, Left
+from treadle.tools.faults import describe, is_lost
 
 if TYPE_CHECKING:
     from treadle.runtime.driver import Driver
@@ -140,7 +140,7 @@ class CallContext:
         if verdict != "allow":
             raise ToolError(f"Sampling was not allowed. To allow it, add the rule allow: {name}.")
         async with tree.reserved(driver, self._kit, size.of_view(view), view.settings) as reservation:
-            if reason := await tree.shared_limit_spent(driver):
+            if reason := reservation.spent:
                 raise ToolError(f"Sampling was not allowed: the run's {reason} limit was reached.")
             try:
                 reply = await self._kit.reply(driver.host.scrub(replace(view, memo={})), lambda _: None)

@@ -5,10 +5,11 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from treadle.core import budget, effects
+from treadle.core.apply import fold
 from treadle.core.calls import derive_id
 from treadle.core.errors import ConfigError, NotFound, ToolError
 from treadle.core.events import Dispatched, Event, Noticed, Said, Started
-from treadle.core.messages import Content, Media, Text
+from treadle.core.messages import Content, Media, Text, text_of
 from treadle.core.outcomes import Done, Incomplete, Limited, Outcome, Refused
 from treadle.core.state import Child, State
 from treadle.runtime import tree
@@ -34,10 +35,13 @@ async def drive_child(
     async with parent.child_locks[child.run], parent.child_places:
         driver = Driver(await _journal(parent, child, agent, task, key), agent, parent)
         tree.report_usage(driver)  # a crash may have come between its spending and its parent's record of it
+        parent.children.add(driver)
         try:
             outcome = await driver.drive()
         except ConfigError as error:
             raise ToolError(f"Agent {agent.name} cannot run. {error}") from None
+        finally:
+            parent.children.remove(driver)
         tree.report_return(parent, driver.state)
     # Peers keep their own critic's signal, which says nothing to the run above them.
     signal = driver.state.task.signal if agent.parts.flow is None else None
@@ -45,6 +49,19 @@ async def drive_child(
         context.accepted = True
         return outcome
     return typed(agent, outcome)
+
+
+async def learn_of_old_ones(parent: "Driver") -> None:
+    """Format 1 recorded only what a child cost, so the rest is read from the children's own journals."""
+    state, store = parent.state, parent.host.store
+    unknown = {run for run in state.charged if ":" not in run} - state.children.keys()
+    for each in await store.descendants(state.run) if unknown else ():
+        if each.run in unknown:
+            events = await store.events(each.run)
+            child, task = fold(events), next(event.content for event in events if isinstance(event, Said))
+            work = derive_id(each.agent, text_of(task))
+            parent.journal.record(Dispatched(child.start.call or "", each.run, each.agent, each.run, work))
+            tree.report_return(parent, child)
 
 
 def _take_on(parent: "Driver", call: str, agent: str, task: str, key: str) -> Child:

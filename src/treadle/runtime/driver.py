@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, assert_never
 
 from msgspec.structs import replace
 
+from treadle.core import budget, size, steps
 from treadle.core import events as e
-from treadle.core import size, steps
 from treadle.core.decide import decide
 from treadle.core.errors import AlreadyDecided, Expired, ToolSourceError, TreadleError
 from treadle.core.messages import Call
 from treadle.core.outcomes import Cancelled, Done, Failed, Outcome, Refused, Request, Waiting
 from treadle.core.setup import Setup
 from treadle.core.state import stopped
-from treadle.runtime import repeats, telemetry, tree, turns
+from treadle.runtime import children, repeats, telemetry, tree, turns
 from treadle.runtime.call import perform_call
 from treadle.runtime.host import Kit, Left
 from treadle.runtime.journal import Journal
@@ -43,7 +43,8 @@ class Driver:
         self._kit: Kit | None = None
         self._setup: Setup | None = None  # the kit's, as last compared with the journal's
         self.vigil = Vigil(journal)
-        self.meter = Meter(self.state)
+        self.meter = Meter(partial(budget.left, self.state))
+        self.children: set[Driver] = set()  # that are running now
         self.child_places = asyncio.Semaphore(MOST_CHILDREN)
         self.child_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -97,6 +98,7 @@ class Driver:
         except ToolSourceError as error:
             journal.take_mail()
             return Failed("tool_source", str(error))
+        await children.learn_of_old_ones(self)
         while True:
             if (kit := self._kit) is not None:
                 self._configure(kit.setup())
@@ -135,8 +137,9 @@ class Driver:
                     if (ruling := await vigil.interruptibly(self._gate(call, kit))) is not None:
                         journal.record(ruling)
             case steps.Execute(calls):
-                await self._start(calls, kit)
-                await vigil.join()
+                if not self._found_repeats(calls):
+                    await self._start(calls, kit)
+                    await vigil.join()
             case steps.Join():
                 await journal.commit()
                 await vigil.join()
@@ -155,9 +158,18 @@ class Driver:
 
     async def _gate(self, call: Call, kit: Kit) -> e.Gated | e.CallFinished:
         ruling = await kit.gate(call)
-        if isinstance(ruling, e.Gated) and (earlier := repeats.repeated(call, tree.states(self))):
+        if isinstance(ruling, e.Gated) and (earlier := repeats.repeated(self, call)):
             return replace(ruling, repeats=earlier)
         return ruling
+
+    def _found_repeats(self, calls: list[Call]) -> bool:
+        """The same call may have been lost since these were gated, earlier in the batch or by a sibling."""
+        length = self.state.seq
+        for slot in (self.state.batch[call.id] for call in calls):
+            unchecked = slot.phase == "new" and not (slot.repeats or slot.repeatable)
+            if unchecked and slot.verdict and (earlier := repeats.repeated(self, slot.call)):
+                self.journal.record(e.Gated(slot.call.id, slot.verdict, slot.by, slot.preview, earlier))
+        return self.state.seq > length
 
     async def _consult(self, step: turns.Consultation | steps.Check, kit: Kit) -> None:
         if isinstance(step, steps.Check):
@@ -175,12 +187,12 @@ class Driver:
         """Its cost is its ancestors' before its place in their budgets is given up."""
         state = self.state
         async with tree.reserved(self, kit, size.estimate(state), state.setup.settings) as reservation:
-            if reason := await tree.shared_limit_spent(self):
-                self.journal.record(e.Capped(reason))
+            if reservation.spent:
+                self.journal.record(e.Capped(reservation.spent))
                 return True
             event = await turns.consult(step, self.journal, kit)
             self.journal.record(event)
-            reservation.used = event.reply.usage if isinstance(event, e.Replied) else None
+            reservation.used = e.usage_in(event)
             tree.report_usage(self)
         return True
 

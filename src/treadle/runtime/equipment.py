@@ -1,6 +1,5 @@
 """The real kit: an agent's model, tools and checks, opened for one driver."""
 
-import logging
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -29,8 +28,6 @@ if TYPE_CHECKING:
     from treadle.runtime.agent import Agent
     from treadle.runtime.driver import Driver
 
-log = logging.getLogger("treadle")
-
 
 @asynccontextmanager
 async def equip(driver: "Driver") -> AsyncIterator["Equipment"]:
@@ -39,8 +36,7 @@ async def equip(driver: "Driver") -> AsyncIterator["Equipment"]:
     recorded = next(filter(None, (each.state.setup.models for each in tree.lineage(driver))), ())
     router = None if agent.parts.flow else router_for(agents, recorded)
     if driver.parent is None:
-        for event in deps.changes(driver.state, driver.host.fingerprint):
-            driver.journal.record(event)
+        _note_deps(driver)
         for member in agent.parts.team:
             check_models([member, agent], recorded)
     _keep_secrets(driver, agent, router, *agent.parts.toolsets)
@@ -53,10 +49,17 @@ async def equip(driver: "Driver") -> AsyncIterator["Equipment"]:
             _keep_secrets(driver, toolset)  # some are known only once it has a workspace
         equipment = Equipment(driver, router, boxes)
         for warning in guards.loosened(driver.state, equipment.setup()):
-            driver.journal.record(Noted("warning", warning))
-            if log.hasHandlers() or not driver.host.watchers:  # or a terminal would show it twice
-                log.warning("%s", warning)
+            driver.journal.warn(warning)
         yield equipment
+
+
+def _note_deps(driver: "Driver") -> None:
+    state, given = driver.state, driver.host.fingerprint
+    deps.require(state.deps, given)
+    if warning := deps.change(state, given):
+        driver.journal.warn(warning)
+    if given is not None and not deps.same(state.deps, given):
+        driver.journal.record(given)
 
 
 def _keep_secrets(driver: "Driver", *holders: object) -> None:

@@ -21,6 +21,7 @@ from treadle.core.secrets import Scrubber, secrets_in
 from treadle.core.setup import Setup
 from treadle.core.state import State
 from treadle.runtime.deps import fingerprint
+from treadle.runtime.spending import Meter
 
 if TYPE_CHECKING:
     from treadle.runtime.driver import Driver
@@ -76,8 +77,7 @@ class Host:
     scrub: Scrubber = field(default_factory=lambda: Scrubber(secrets_in(os.environ)))
     asking: asyncio.Lock = field(default_factory=asyncio.Lock)  # a person takes one request at a time
     traced: bool = False  # report to OpenTelemetry, if that is on; replay never does
-    # Given the root's state before each request, it names a limit from outside the tree that is spent.
-    capped: Callable[[State], Awaitable[str | None]] | None = None
+    daily: Callable[[State], Awaitable[Meter | None]] | None = None  # a root's `daily_cost`, as it stands now
     leaving: bool = False  # start nothing more, and leave the runs for another driver
 
     @cached_property

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 from treadle.core.apply import apply, begin, fold
 from treadle.core.apply.follows import objection
 from treadle.core.errors import RunBusy
-from treadle.core.events import MASKED, CallFinished, CancelRequested, Checked, Event, Live, Noted, Started
+from treadle.core.events import CallFinished, CancelRequested, Event, Live, Noted, Started
 from treadle.core.ports.store import Lease, Mail
-from treadle.core.secrets import MARK
 from treadle.core.state import State, summarise
 from treadle.runtime.host import Host, Update
 
@@ -54,10 +53,16 @@ class Journal:
 
     def record(self, event: Event) -> None:
         clean = self.host.scrub(event := replace(event, at=self.host.clock()))
+        if clean is not event and isinstance(clean, CallFinished):
+            clean = replace(clean, masked=True)
         apply(self.state, clean)
         self._unwritten.append(clean)
-        if clean is not event and not self.state.masked and isinstance(event, CallFinished | Checked):
-            self.record(Noted(MASKED, f"A secret was replaced by {MARK} before the model saw it."))
+
+    def warn(self, text: str) -> None:
+        """For what a program must hear of even if it watches nothing."""
+        self.record(Noted("warning", text))
+        if log.hasHandlers() or not self.host.watchers:  # or a terminal would show it twice
+            log.warning("%s", text)
 
     def add_mail(self, event: Event) -> None:
         """For the lease's own holder. It is not stored until it is taken."""

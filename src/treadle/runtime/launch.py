@@ -126,11 +126,8 @@ async def post(host: Host, agent: "Agent[Any]", run: str, content: tuple[Content
     if not await host.store.driven(root):
         events = await host.store.events(root)
         check_models([agent], () if agent.parts.models else last_setup(events).models)
-        deps.require(
-            root,
-            next((each for each in reversed(events) if isinstance(each, DepsGiven)), None),
-            host.fingerprint,
-        )
+        had = next((each for each in reversed(events) if isinstance(each, DepsGiven)), None)
+        deps.require(had, host.fingerprint)
     host.scrub.add(agent.secrets)
     await host.store.post({root: host.scrub(Said(content))})
     return root

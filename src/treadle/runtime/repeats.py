@@ -1,59 +1,81 @@
 """Whether a call repeats one that may have had its effect already, anywhere in the tree (rule 9)."""
 
+import math
 import posixpath
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from itertools import dropwhile
+from typing import TYPE_CHECKING, Any
 
 from treadle.core.calls import arguments_of
 from treadle.core.errors import ToolError
 from treadle.core.events import Effect
 from treadle.core.messages import Call, ToolSpec
-from treadle.core.state import Child, Doubt, State
+from treadle.runtime import tree
+
+if TYPE_CHECKING:
+    from treadle.runtime.driver import Driver
 
 # Commands that two lines may share without the one repeating the other.
 _HARMLESS = frozenset({
-    "[", "cat", "cd", "cut", "date", "echo", "exit", "export", "false", "grep", "head", "ls", "printf", "pwd",
-    "set", "sleep", "sort", "tail", "tee", "test", "true", "uniq", "wc", "<", ">",
+    "[", "<", ">", "awk", "cat", "cd", "cut", "date", "diff", "echo", "exit", "export", "false", "grep",
+    "head", "jq", "ls", "mkdir", "printf", "pwd", "rg", "sed", "set", "sleep", "sort", "stat", "tail", "tee",
+    "test", "tr", "true", "uniq", "unset", "wc", "which",
 })  # fmt: skip
-_SHELLS = frozenset({"bash", "sh", "source", "."})
+_SHELLS = frozenset({"bash", "sh", "dash", "zsh"})
 
 
-def repeated(call: Call, lineage: Sequence[State]) -> Effect | None:
-    """The earlier attempt, if there is one. `lineage` is the run's own state, then its ancestors'."""
-    if (spec := lineage[0].specs.get(call.tool)) is None:
+def repeated(driver: "Driver", call: Call) -> Effect | None:
+    """The earlier attempt, if there is one."""
+    if (spec := driver.state.specs.get(call.tool)) is None:
         return None
-    return next((effect for effect in _in_doubt(lineage) if _same(call, effect, spec)), None)
+    for effect in (*_unknown(driver), *_broken_off(driver)):
+        if _same(call, effect, spec) and not _settled(driver, effect):
+            return effect
+    return None
 
 
-def _in_doubt(lineage: Sequence[State]) -> Iterator[Effect]:
-    for level, state in enumerate(lineage):
-        below = lineage[:level]
-        child = state.children.get(below[-1].run) if below else None
-        for key, doubt in state.doubts.items():
-            settled = any(key in each.effects and each.effects[key].status == "ok" for each in below)
-            if not settled and (child is None or _may_be_a_retry(child, doubt)):
-                yield doubt.effect
+def _unknown(driver: "Driver") -> Iterator[Effect]:
+    """A child that has stopped has told its parent of these, and one that is at work has not yet."""
+    for each in tree.at_work(tree.root(driver)):
+        yield from (doubt.effect for doubt in each.state.doubts.values() if doubt.effect.status == "unknown")
 
 
-def _may_be_a_retry(child: Child, doubt: Doubt) -> bool:
-    """A child that was given its task before the doubt arose has work of its own."""
-    return doubt.seq < (child.latest if doubt.effect.status == "unknown" else child.first)
+def _broken_off(driver: "Driver") -> Iterator[Effect]:
+    """A sibling that was given its task before the other one broke off has work of its own."""
+    began = math.inf
+    for each in tree.lineage(driver):
+        doubts = each.state.doubts.values()
+        yield from (doubt.effect for doubt in doubts if doubt.effect.status == "ok" and doubt.seq < began)
+        child = each.parent and each.parent.state.children.get(each.state.run)
+        began = child.seq if child else math.inf
+
+
+def _settled(driver: "Driver", effect: Effect) -> bool:
+    """Whether a repeat has succeeded in this run or one above it, which its parent hears only later."""
+    for state in (each.state for each in tree.lineage(driver)):
+        if effect.key in state.doubts:
+            return False
+        if effect.key in state.effects:
+            return state.effects[effect.key].status == "ok"
+    return False
 
 
 def _same(call: Call, earlier: Effect, spec: ToolSpec) -> bool:
     if call.tool != earlier.call.tool:
         return False
     try:
-        new, old = _meaning(call, spec), _meaning(earlier.call, spec)
+        identical = _meaning(call, spec) == _meaning(earlier.call, spec)
     except ToolError:  # a mask can spoil the arguments
         return call.arguments == earlier.call.arguments
-    if new == old:
-        return True
-    if (spec.name, spec.source, earlier.status) != ("shell", "builtin", "unknown"):
-        return False
-    commands = (_commands(str(arguments_of(each).get("command"))) for each in (call, earlier.call))
-    return bool(frozenset.intersection(*commands))
+    if (spec.name, spec.source) != ("shell", "builtin"):
+        return bool(identical)
+    new, old = (_commands(str(arguments_of(each).get("command"))) for each in (call, earlier.call))
+    if earlier.status == "unknown":
+        return bool(identical or new & old)
+    only_looks = not new and not re.search(r">|\btee\b| -i", call.arguments)
+    return bool(identical) and not only_looks
 
 
 def _meaning(call: Call, spec: ToolSpec) -> Any:
@@ -81,10 +103,17 @@ def _commands(line: str) -> frozenset[str]:
     """What a command line runs, without wrappers and paths: `sh ./pay.sh | tail` runs `pay.sh`."""
     from treadle.tools.builtin.shell.bash import subjects_of
 
-    subjects, found = subjects_of(line), set()
-    for words in map(str.split, (*subjects.parts, *subjects.aliases)):
-        while words and (posixpath.basename(words[0]) in _SHELLS or words[0].startswith("-")):
-            del words[0]
+    subjects, run, sourced = subjects_of(line), set[str](), set[str]()
+    # A shell that reads its input, or a line that is unclear, may run any file that the line names.
+    files = re.findall(r"[\w./-]+\.\w+", line) if subjects.unclear or re.search(r"sh\s*<", line) else []
+    aliases = [alias for alias in subjects.aliases if alias != line.strip()]
+    for words in map(str.split, (*subjects.parts, *aliases, *files)):
+        sources = words[:1] in (["source"], ["."])
+        words = list(dropwhile(_leads_up, words[sources:]))
         if words and (program := posixpath.basename(words[0])) not in _HARMLESS:
-            found.add(" ".join([program, *words[1:]]))
-    return frozenset(found)
+            (sourced if sources else run).add(" ".join([program, *words[1:]]))
+    return frozenset(run or sourced)  # before other commands, a sourced file only prepares for them
+
+
+def _leads_up(word: str) -> bool:
+    return posixpath.basename(word) in _SHELLS or word.startswith("-") or "=" in word

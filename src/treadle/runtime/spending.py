@@ -2,41 +2,41 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from treadle.core import budget
+from treadle.core.events import Progress
 from treadle.core.messages import Usage
-from treadle.core.state import State
+from treadle.core.ports.model import Emit
 
-ASSUMED_REPLY = 16_000  # tokens, for an agent that sets no `max_tokens`
+ASSUMED_REPLY = 8_192  # tokens, for an agent that sets no `max_tokens`
 
 
 @dataclass(eq=False)
 class Reservation:
     agent: str
     estimate: Usage  # with no cost, if the model gives its price only with its reply
+    spent: str | None = None  # the limit that forbids the request after all
     used: Usage | None = None  # set by whoever gets the reply
 
 
 class Meter:
-    """The requests in flight under one run's limits: its own and its descendants'."""
+    """The requests in flight under some limits. `left` is what is not yet spent of each."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, left: Callable[[], Mapping[str, float]]) -> None:
+        self.left = left
         self._in_flight: list[Reservation] = []
         self._dearest: dict[str, Usage] = {}  # by agent
         self._freed = asyncio.Event()
 
     def is_limited(self) -> bool:
-        limits = self._state.setup.limits
-        return limits.tokens is not None or limits.cost is not None
+        return "tokens" in (left := self.left()) or "cost" in left
 
     def is_full(self) -> bool:
         if not self._in_flight:
             return False
-        left, (tokens, costs) = budget.left(self._state), zip(*map(self._most, self._in_flight), strict=True)
+        left, (tokens, costs) = self.left(), zip(*map(self._most, self._in_flight), strict=True)
         return sum(tokens) >= left.get("tokens", math.inf) or ("cost" in left and sum(costs) >= left["cost"])
 
     def _most(self, reservation: Reservation) -> tuple[float, float]:
@@ -63,10 +63,12 @@ class Meter:
 
 @asynccontextmanager
 async def reserved(
-    meters: Sequence[Meter], agent: str, estimate: Callable[[], Usage]
+    meters: Sequence[Meter], agent: str, estimate: Callable[[], Usage], emit: Emit
 ) -> AsyncIterator[Reservation]:
     """Wait until the requests in flight leave room under every limit. Record what is used before leaving."""
     meters = [meter for meter in meters if meter.is_limited()]
+    if any(map(Meter.is_full, meters)):
+        emit(Progress("Waiting for room in the budget. With a lower max_tokens, more requests fit at once"))
     while full := next(filter(Meter.is_full, meters), None):
         await full.wait()
     reservation = Reservation(agent, estimate() if meters else Usage())

@@ -1,7 +1,7 @@
 """Sub-agents: each is a run of its own, and the tree has one budget, one inbox and one cancel (rule 13)."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -16,7 +16,7 @@ from treadle.core.state import State
 from treadle.runtime import spending
 from treadle.runtime.host import Host, Kit
 from treadle.runtime.journal import Journal
-from treadle.runtime.spending import Reservation
+from treadle.runtime.spending import Meter, Reservation
 
 if TYPE_CHECKING:
     from treadle.runtime.agent import Agent
@@ -30,8 +30,15 @@ def lineage(driver: "Driver | None") -> Iterator["Driver"]:
         driver = driver.parent
 
 
-def states(driver: "Driver") -> list[State]:
-    return [each.state for each in lineage(driver)]
+def root(driver: "Driver") -> "Driver":
+    return driver if driver.parent is None else root(driver.parent)
+
+
+def at_work(driver: "Driver") -> Iterator["Driver"]:
+    """This driver, and those below it that are running now."""
+    yield driver
+    for child in driver.children:
+        yield from at_work(child)
 
 
 def agents(driver: "Driver") -> list["Agent[Any]"]:
@@ -58,20 +65,30 @@ def report_return(parent: "Driver", state: State) -> None:
         parent.journal.record(Returned(child.run, state.outcome.name, new))
 
 
-def reserved(
+@asynccontextmanager
+async def reserved(
     driver: "Driver", kit: Kit, tokens: float, settings: Settings
-) -> AbstractAsyncContextManager[Reservation]:
-    """Room in the tree's budget for a request that sends this many tokens."""
+) -> AsyncIterator[Reservation]:
+    """Room in the tree's budget for a request that sends this many tokens, unless a limit is spent."""
 
     def estimate() -> Usage:
         return kit.priced(Usage(round(max(tokens, 0)), settings.max_tokens or spending.ASSUMED_REPLY))
 
-    return spending.reserved([each.meter for each in lineage(driver)], driver.state.start.agent, estimate)
+    meters = [*(each.meter for each in lineage(driver)), *filter(None, [await _daily(driver)])]
+    async with spending.reserved(
+        meters, driver.state.start.agent, estimate, driver.journal.emit
+    ) as reservation:
+        reservation.spent = await _spent(driver)
+        yield reservation
 
 
-async def shared_limit_spent(driver: "Driver") -> str | None:
-    if driver.host.capped is not None and (reason := await driver.host.capped(states(driver)[-1])):
-        return reason
+async def _daily(driver: "Driver") -> Meter | None:
+    return None if driver.host.daily is None else await driver.host.daily(root(driver).state)
+
+
+async def _spent(driver: "Driver") -> str | None:
+    if (daily := await _daily(driver)) is not None and not daily.left()["cost"]:
+        return "daily_cost"
     for each in lineage(driver):
         if reason := budget.spent(each.state):
             return reason

@@ -14,6 +14,7 @@ from msgspec import Raw, Struct
 
 from treadle.core.errors import StoreError
 from treadle.core.events import FORMAT, Event
+from treadle.stores import upgrades
 from treadle.stores.database import Connection
 
 T = TypeVar("T")
@@ -22,9 +23,7 @@ LARGE = 2048  # bytes of JSON
 _DEPTH = 5  # reaches the text of a reply's part, so that it and the final output are one blob
 
 # UPGRADES[n] turns an event of format n, as plain JSON, into one of format n + 1.
-UPGRADES: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
-    1: lambda event: event,  # format 2 only adds events and fields
-}
+UPGRADES: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: upgrades.from_format_1}
 
 _encode = msgspec.json.Encoder().encode
 _decoders: dict[type, Callable[[bytes | Raw], Any]] = {}

@@ -49,16 +49,9 @@ def unfold(events: Sequence[e.Event]) -> Iterator[tuple[State, e.Event]]:
 
 
 _STANDSTILL = {
-    e.Stopped,
-    e.Resumed,
-    e.Forked,
-    e.Configured,
-    e.Noted,
-    e.Woken,
-    e.Charged,
+    e.Stopped, e.Resumed, e.Forked, e.Configured, e.DepsGiven, e.Noted, e.Woken, e.Charged, e.Dispatched,
     e.Returned,
-    e.DepsGiven,
-}
+}  # fmt: skip
 _AFTER_A_WAIT = {e.Resumed, e.Decided, e.Woken}
 
 

@@ -103,8 +103,8 @@ def call_finished(state: State, event: e.CallFinished) -> None:
     clipped = slot.result is not whole
     if slot.children and (account := children.call_ended(state, slot, event.status)):
         slot.result = replace(slot.result, content=(*slot.result.content, Text(f"\n\n[{account}]")))
-    if slot.children:
-        state.masked |= MARK in text_of(slot.result.content)
+    if event.masked or slot.children:
+        state.masked |= MARK in text_of((*event.content, *slot.result.content))
     if slot.phase != "new" and (effect := effects.of_call(state, slot, event.status, event.content)):
         children.remember(state, effect)
     slot.phase, slot.request, slot.decided = "finished", None, None

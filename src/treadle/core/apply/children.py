@@ -13,10 +13,11 @@ def dispatched(state: State, event: e.Dispatched) -> None:
         child = state.children[event.child] = Child(event.child, event.agent, state.seq)
         state.by_work.setdefault(event.work, []).append(child)
     if event.key not in state.by_key:
-        child.latest = state.seq
         state.task.children += event.key not in state.charged  # format 1 counted it as it was charged
     state.charged.setdefault(child.run, NO_USAGE)
-    state.by_key[event.key] = state.batch[event.call].children[child.run] = child
+    state.by_key[event.key] = child
+    if event.call in state.batch:  # or it is a child from format 1, which recorded none of this
+        state.batch[event.call].children[child.run] = child
     child.call, child.outcome, child.owed = event.call, None, False
 
 

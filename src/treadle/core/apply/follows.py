@@ -7,7 +7,7 @@ from treadle.core.messages import Assistant, Call
 from treadle.core.outcomes import VERBS, Cancelled, Done, Failed, Refused
 from treadle.core.state import Slot, State
 
-_OF_A_CALL = (e.Gated, e.CallStarted, e.CallFinished, e.CallParked, e.Dispatched)
+_OF_A_CALL = (e.Gated, e.CallStarted, e.CallFinished, e.CallParked)
 _BETWEEN_BATCHES = (e.Replied, e.Noticed, e.SummedUp, e.Checked, e.Delegated)
 
 

@@ -69,7 +69,6 @@ def forked(state: State, event: e.Forked) -> None:
 def noted(state: State, event: e.Noted) -> None:
     if event.topic == e.TRACE:
         state.trace = event.text
-    state.masked |= event.topic == e.MASKED
 
 
 def stopped(state: State, event: e.Stopped) -> None:

@@ -13,7 +13,7 @@ from treadle.core.messages import (
     User,
     text_of,
 )
-from treadle.core.outcomes import Waiting
+from treadle.core.outcomes import Done, Waiting
 from treadle.core.secrets import MARK
 from treadle.core.state import Post, State, Task
 from treadle.core.text import shorten
@@ -31,7 +31,7 @@ def said(state: State, event: e.Said) -> None:
         if state.task.warned or state.task.closing:
             state.told = None
         state.task = Task(state.turns, state.usage, state.elapsed)
-        state.asked += not event.key
+        state.asked += isinstance(state.prior, Done) and not event.key
     state.heard.add(event.key)
     state.title = state.title or shorten(unmarked(text_of(event.content)), 120)
     state.masked |= MARK in text_of(event.content)  # it was scrubbed before it reached the driver
@@ -53,6 +53,7 @@ def noticed(state: State, event: e.Noticed) -> None:
     if state.setup.flow is not None and task.thread:
         task.thread.append(Post(None, event.text))
         task.signal = None
+    state.masked |= MARK in event.text
     history.add(state, view.notice(event.text))
     history.drop_answer(state)
 

@@ -88,9 +88,11 @@ def _other_identity(station: Station, agent: Agent[Any], state: State) -> str | 
     """A run that a program started may be for one of its users, and share only a name with our agent."""
     if _started_here(state):
         return None
-    if state.deps is not None and not deps.same(state.deps, station.host.fingerprint):
+    if state.deps is None and (state.setup.origin is not None or state.setup == Setup()):
+        return None  # begun on the command line, which has no deps to give
+    if not deps.same(state.deps, station.host.fingerprint):
         return "other deps"
-    if state.setup.origin is not None or state.setup == Setup():
+    if state.setup.origin is not None:
         return None
     # Toolsets and an output type add their own words after the agent's.
     ours, recorded = station.host.scrub(agent.instructions), state.setup.instructions

@@ -13,10 +13,9 @@ from treadle.harness import aftermath, logs
 from treadle.harness.delivery import sending
 from treadle.harness.station import Station
 from treadle.harness.triggers import schedule
-from treadle.harness.work import allocator, due
+from treadle.harness.work import allocator, driving, due
 from treadle.harness.work.due import Feeder
 from treadle.harness.work.engine import Engine, Job, Lane
-from treadle.harness.work.spending import Pacer
 from treadle.stores.database import Connection
 from treadle.stores.service import endings, workers
 from treadle.tools.threads import in_thread, preload
@@ -25,6 +24,7 @@ LOOK = 0.25  # seconds between looks at the store for what other processes put t
 ROLL_CALL = 2.0
 TIDY = 30.0
 _PATIENCE = 5.0  # for each last step of stopping, in case the database is gone
+_JOBS = {"run": driving.drive, "timer": schedule.ring, "delivery": sending.attempt}
 
 
 class Worker:
@@ -40,8 +40,6 @@ class Worker:
         self._main: asyncio.Task[None] | None = None
         self._jobs: set[asyncio.Task[None]] = set()
         self._tidied = -TIDY
-        self._pacer = Pacer()
-        self._kinds = {"run": self._pacer.drive, "timer": schedule.ring, "delivery": sending.attempt}
 
     async def start(self) -> None:
         """Returns once the agents count as served. The engine takes longer, and nothing waits for it."""
@@ -54,7 +52,6 @@ class Worker:
                 schedule.arm(connection, self._station.roster.agents[name], self._since)
 
         await self._database.write(sign_in)
-        self._station.host.watchers.append(self._pacer.watch)
         Worker._running, self._main = True, asyncio.create_task(self._work())
 
     async def stop(self, seconds: float, hurry: asyncio.Event) -> None:
@@ -73,7 +70,6 @@ class Worker:
             async with asyncio.timeout(_PATIENCE):
                 await self._database.write(lambda connection: workers.strike(connection, {self.id}))
         await self._database.leases.void(Lease("", self._token))
-        self._station.host.watchers.remove(self._pacer.watch)
         Worker._running, self._main = False, None
 
     async def _close_engine(self, main: "asyncio.Task[None]") -> None:
@@ -146,7 +142,7 @@ class Worker:
         self._jobs.add(task)
         try:
             with _surviving(job.kind, id=job.id):
-                await self._kinds[job.kind](self._station, self._station.roster.agents[job.agent], job.id)
+                await _JOBS[job.kind](self._station, self._station.roster.agents[job.agent], job.id)
         finally:
             self._jobs.discard(task)
             self._station.stir()

@@ -15,13 +15,15 @@ from treadle.core.ports.tool import Arguments, Output, Site, Subjects, Toolbox
 from treadle.core.secrets import secrets_of
 from treadle.tools import sandbox
 from treadle.tools.box import Box, built_in
+from treadle.tools.faults import LOST_IN_WORDS
 from treadle.tools.process import TIMED_OUT, shell_argv
 
 Seconds = Annotated[float, Meta(ge=0.1, le=86_400)]
 
 _SANDBOXED = "The shell has no network, and can write only in the workspace."
-_KILLED = (TIMED_OUT, 128 + 9, 128 + 15)  # a shell adds 128 to the number of SIGKILL or SIGTERM
-_CUT_SHORT = " The command was stopped before it finished. It may have had effects: check what it did."
+_KILLED = (TIMED_OUT, 128 + 1, 128 + 9, 128 + 15)  # a shell adds 128 to SIGHUP, SIGKILL and SIGTERM
+_CURL_LOST = (18, 28, 52, 55, 56)  # cut short, timed out, no reply, and errors while sending or receiving
+_CUT_SHORT = " The command was stopped, or got no reply. It may have had effects: check what it did."
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,17 @@ class Shell:
         code, output = await sandbox.run(site, argv, timeout, readable=readable, env=self._passed())
         if code == 0:
             return Output.of(output or "(no output)")
+        killed = code in _KILLED or _lost_its_connection(argv, code, output)
         if site.sandboxed and not self.sandbox:  # its instructions do not say so
             output = f"{output.rstrip()}\n[{_SANDBOXED}]"
-        killed = code in _KILLED
         text = f"{output.rstrip()}\n[Exit code {code}.{_CUT_SHORT if killed else ''}]".lstrip("\n")
         return Output.of(text, "unknown" if killed else "error")
+
+
+def _lost_its_connection(argv: Sequence[str], code: int, output: str) -> bool:
+    """Only the last line counts, since a test suite may print anything above its summary."""
+    last = output.rstrip().rpartition("\n")[2][-500:]
+    return bool(LOST_IN_WORDS.search(last)) or (code in _CURL_LOST and "curl" in argv[-1])
 
 
 def _subjects(arguments: Arguments) -> Subjects:

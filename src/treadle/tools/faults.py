@@ -1,4 +1,4 @@
-"""What an exception from a tool means: its words, and whether the call's result is unknown."""
+"""How a tool failed: in words, and whether that leaves the call's result unknown."""
 
 import re
 from collections.abc import Iterator
@@ -8,9 +8,10 @@ _LOST = re.compile(
     "Timeout|TimedOut|Deadline|Cancelled|Connection|Disconnect|EOF|IncompleteRead|NetworkError|ProtocolError"
     "|ChunkedEncoding|ClientPayload|ClientOSError"
 )
-_LOST_IN_WORDS = re.compile(
+LOST_IN_WORDS = re.compile(
     "timed out|deadline exceeded|gateway time-?out|bad gateway|(lost|closed the) connection"
-    "|connection (was )?(reset|closed|lost|aborted)",
+    "|connection (was )?(reset|closed|lost|aborted)|empty reply from server"
+    "|exit status 124|died with <Signals.SIG(KILL|TERM|HUP)",
     re.IGNORECASE,
 )
 _NEVER_SENT = re.compile(
@@ -31,7 +32,7 @@ def is_lost(error: BaseException) -> bool:
     for attempt in _attempts(error):
         names = " ".join(kind.__name__ for each in attempt for kind in type(each).__mro__)
         words = " ".join(str(each)[:500] for each in attempt)
-        if (_LOST.search(names) or _LOST_IN_WORDS.search(words)) and not _NEVER_SENT.search(names):
+        if (_LOST.search(names) or LOST_IN_WORDS.search(words)) and not _NEVER_SENT.search(names):
             return True
     return False
 
