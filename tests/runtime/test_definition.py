@@ -213,7 +213,11 @@ async def test_the_task_may_be_to_write_or_fix_the_program_that_done_when_runs(m
     write(before)
     model(call("write_file", path="app.sh", content="exit 0"), "Done.")
     agent = Agent(tools=["files"], permissions={"allow": ["*"]}, done_when="sh app.sh")
-    assert isinstance(await agent.run("Go"), Done)
+    seen = []
+    assert isinstance(outcome := await agent.run("Go", watch=seen.append), Done)
+    told = [each.event.text for each in seen if isinstance(each.event, e.Noted)]
+    assert ["script app.sh was changed during the run" in each for each in told] == [True] * len(before)
+    assert (await replay(outcome.run, agent)).difference is None
 
 
 @pytest.mark.parametrize(("setting", "hook"), [(".githooks", ".githooks/a"), (".husky/_", ".husky/a")])

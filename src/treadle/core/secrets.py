@@ -14,9 +14,6 @@ from msgspec.structs import astuple, replace
 
 from treadle.core.calls import arguments_of
 from treadle.core.credentials import parts_of
-from treadle.core.credentials import passwords_in as passwords_in
-from treadle.core.credentials import secrets_in as secrets_in
-from treadle.core.credentials import secrets_of as secrets_of
 from treadle.core.errors import ToolError
 from treadle.core.events import Delegated
 from treadle.core.messages import Call, Opaque, ToolSpec, View

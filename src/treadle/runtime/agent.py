@@ -7,12 +7,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Unpack
 
+from treadle.core.credentials import passwords_in
 from treadle.core.messages import Settings
 from treadle.core.outcomes import Outcome
 from treadle.core.ports.model import Model
 from treadle.core.ports.tool import Tool, Toolset
 from treadle.core.rules import Permissions
-from treadle.core.secrets import passwords_in
 from treadle.core.setup import Limits, Origin
 from treadle.models import Price
 from treadle.runtime import launch

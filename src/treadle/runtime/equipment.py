@@ -226,7 +226,11 @@ class Equipment:
             site = site_of(driver)
             sandboxed = site.sandboxed or site.shares_sandbox or await sandboxes.shared_so_far(driver)
             site = msgspec.structs.replace(site, sandboxed=sandboxed)
-        return await answers.check(self._agent, text, site)
+        checked = await answers.check(self._agent, text, site)
+        if checked.failure is None:
+            for warning in guards.changed_scripts(self._agent, [each.state for each in tree.lineage(driver)]):
+                site.warn(warning)
+        return checked
 
 
 def starts_nothing(toolset: Toolset) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -59,6 +59,15 @@ def loosened(state: State, today: Setup) -> Iterator[str]:
                     f"Run {state.run} goes on, but agent {new.agent} may now do more than before: "
                     f"{'; '.join(changes)}. If nobody meant that, cancel the run and check the agent's files."
                 )
+
+
+def changed_scripts(agent: "Agent[Any]", lineage: Sequence[State]) -> Iterator[str]:
+    """A warning for each script of `done_when` that differs from the journal's. The task may be to fix it."""
+    recorded = (each for state in lineage for each in state.setup.guards if each.agent == agent.name)
+    before = next(recorded, Guards(agent.name)).digests
+    for name, digest in _script_digests(agent, Path(lineage[0].start.workspace)).items():
+        if name.startswith("done_when") and before.get(name, digest) != digest:
+            yield f"The check passed, but {name} was changed during the run. Read the change."
 
 
 def _changes(old: Guards, new: Guards) -> Iterator[str]:

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
+from treadle.core.credentials import secrets_in
 from treadle.core.events import CallFinished, Checked, DepsGiven, Event, Gated, Live
 from treadle.core.messages import Call, Reply, Usage, View
 from treadle.core.outcomes import Decision, Request
 from treadle.core.ports.model import Emit
 from treadle.core.ports.store import Store
 from treadle.core.ports.tool import Context, Output
-from treadle.core.secrets import Scrubber, secrets_in
+from treadle.core.secrets import Scrubber
 from treadle.core.setup import Setup
 from treadle.core.state import State
 from treadle.runtime.deps import fingerprint

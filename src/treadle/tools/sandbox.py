@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import cast
 
 from treadle.core.errors import ConfigError
 from treadle.core.ports.tool import Site
@@ -116,8 +115,9 @@ class _Guard:
 
     def __init__(self, site: Site) -> None:
         self._workspace = Path(os.path.realpath(site.workspace))
-        given = cast(ProtectedFiles, site.protected()) if site.protected else None
-        self._protected = given or ProtectedFiles(git_settings(self._workspace))
+        self._protected = (
+            site.protected() if site.protected else ProtectedFiles(git_settings(self._workspace))
+        )
         entries = self._entries()
         self._caches = {path: _version(path) for path, link in entries.items() if _is_cache(path, link)}
         self.before = {path: link for path, link in entries.items() if path not in self._caches}

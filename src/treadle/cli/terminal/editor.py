@@ -14,7 +14,8 @@ from prompt_toolkit.shortcuts import CompleteStyle
 
 from treadle.cli.terminal import output
 from treadle.cli.terminal.asking import Interrupt, screen
-from treadle.core.secrets import Scrubber, secrets_in
+from treadle.core.credentials import secrets_in
+from treadle.core.secrets import Scrubber
 from treadle.places import data_dir
 
 

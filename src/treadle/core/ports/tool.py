@@ -101,6 +101,9 @@ class Protected(Protocol):
     def present(self) -> list[Path]:
         """Those that exist now, with the folders that are protected whole."""
 
+    def reason(self, path: Path) -> str | None:
+        """Why this file is protected, if it is."""
+
 
 class Site(Struct, frozen=True):
     """Where a run's tools work."""

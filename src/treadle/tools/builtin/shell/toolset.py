@@ -10,9 +10,9 @@ from typing import Annotated
 from msgspec import Meta
 from msgspec.structs import replace
 
+from treadle.core.credentials import secrets_of
 from treadle.core.options import listed
 from treadle.core.ports.tool import Arguments, Output, Site, Subjects, Toolbox
-from treadle.core.secrets import secrets_of
 from treadle.tools import sandbox
 from treadle.tools.box import Box, built_in
 from treadle.tools.faults import LOST_IN_WORDS
