@@ -28,7 +28,8 @@ _SHELLS = frozenset({"bash", "sh", "dash", "zsh"})
 
 def repeated(driver: "Driver", call: Call) -> Effect | None:
     """The earlier attempt, if there is one."""
-    if (spec := driver.state.specs.get(call.tool)) is None:
+    alone = driver.parent is None and not driver.children
+    if (alone and not driver.state.doubts) or (spec := driver.state.specs.get(call.tool)) is None:
         return None
     for effect in (*_unknown(driver), *_broken_off(driver)):
         if _same(call, effect, spec) and not _settled(driver, effect):
