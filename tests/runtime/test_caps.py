@@ -26,7 +26,7 @@ def fan_out(worker, count):
     return survey
 
 
-@pytest.mark.parametrize("settings", [Settings(), Settings(max_tokens=1150)])
+@pytest.mark.parametrize("settings", [Settings(), Settings(max_tokens=1150), Settings(max_tokens=100)])
 async def test_five_hundred_children_pass_a_cap_by_at_most_one_request(model, settings):
     wire = model(
         by_agent(boss=[call("survey").but(usage=(100, 10))], w=[say("Found.", usage=EACH, delay=0.02)])

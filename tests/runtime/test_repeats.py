@@ -250,6 +250,8 @@ async def test_a_call_that_was_gated_before_its_twin_was_lost_goes_to_a_person(m
         ("sh hang.sh", "sh < hang.sh", True),
         ("sh hang.sh", ". ./hang.sh", True),
         ("sh lose.sh 1", "sh lose.sh 1", True),
+        ("timeout 0.1 sleep 9 | tail", "timeout 0.1 sleep 9 | tail", True),
+        ("timeout 10m uname | tail", "timeout 10m uname | tail", False),
         ("curl() { return 28; }; curl", "curl() { return 28; }; curl", True),
         ("sh lose.sh 0; echo 1 failed; false", "sh lose.sh 0", False),
         (". ./env.sh && sh hang.sh", ". ./env.sh && uname", False),

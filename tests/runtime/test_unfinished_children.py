@@ -215,3 +215,10 @@ async def test_a_parent_may_look_again_at_what_its_unfinished_child_looked_at(mo
     options = {"tools": ["shell"], "permissions": {"allow": ["shell"]}}
     boss = member("boss", agents=[member("w", **options)], workspace=tmp_path, **options)
     assert (await boss.run("Go")).name == "done"
+
+
+async def test_a_message_to_peers_that_broke_off_does_not_make_one_act_again(model, pay, paid):
+    model(by_agent(writer=[PAY, "Draft."], critic=[fails(1, call("accept"))]))
+    pair = Agent(peers=Peers([member("writer", tools=[pay]), member("critic")], accept="critic"))
+    outcome = await pair.send((await pair.run("Go")).run, "Go on.")
+    assert (outcome.output, paid, await replays(outcome, pair)) == ("Draft.", ["ann"], True)

@@ -163,17 +163,18 @@ async def test_a_burst_of_runs_or_of_children_passes_the_cap_by_one_request_at_m
 
 async def test_requests_that_fit_under_the_cap_go_at_once_and_one_that_waits_can_be_cancelled(use_wire):
     go = threading.Event()
-    wire = use_wire(Wire(lambda seen: go.wait(60) and say("Done.", usage=(1, 20))))
-    async with working(Agent(price=PRICE, settings={"max_tokens": 20}, rate={"daily_cost": 0.05})) as http:
+    wire = use_wire(Wire(lambda seen: (seen.number == 1 or go.wait(60)) and say("Done.", usage=(1, 20))))
+    async with working(Agent(price=PRICE, settings={"max_tokens": 20}, rate={"daily_cost": 0.07})) as http:
+        await reaches(http, await start(http), "done")
         for _ in range(3):
             await start(http)
-        await until(lambda: len(wire.seen) == 3)
+        await until(lambda: len(wire.seen) == 4)
         last = await start(http)
         await until(lambda: Runs().store.driven(last))
         assert (await http.post(f"/api/runs/{last}/cancel")).json()["outcome"] == "cancelled"
         go.set()
-        await listed(http, "runs", 3, outcome="done")
-    assert len(wire.seen) == 3
+        await listed(http, "runs", 4, outcome="done")
+    assert len(wire.seen) == 4
 
 
 async def test_a_run_whose_cost_becomes_unknown_stops(wire):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container
+from contextlib import suppress
 
 import msgspec
 
@@ -21,7 +22,8 @@ _ANYWHERE = re.compile(_OPENING, re.VERBOSE | re.IGNORECASE)
 _BARE = re.compile(
     r"""^[ \t]*\[?\{\s*"(?:name|tool)":\s*"(?:functions\.)?([\w-]+)",\s*"(?:arguments|parameters|args)":
       | ^Action:\ *([\w-]+)\s+Action\ Input:
-      | \A\[([\w-]+)\((?s:.*)\)\]\Z""",
+      | \A\[?([\w-]+)\((?:\w+=(?s:.*))?\)\]?\Z
+      | \A<([\w-]+)>\s*<(?s:.*)</\4>\Z""",
     re.VERBOSE | re.MULTILINE,
 )
 _FENCED = re.compile(r"```(\w*)\n(.*?)\n?```", re.DOTALL)
@@ -41,10 +43,11 @@ def is_call(text: str, tools: Container[str]) -> bool:
     if (fenced := _FENCED.fullmatch(text)) and "```" not in fenced[2]:
         named = any(word in tools for word in re.findall(r"[\w-]+", fenced[2][:200]))
         return named and (fenced[1] == "tool_code" or is_call(fenced[2], tools))
-    try:
-        return _names_a_tool(msgspec.json.decode(text), tools)
-    except (msgspec.DecodeError, RecursionError, UnicodeError):
-        prose = _QUOTED.sub("…", text)
+    last = text[:-3].rpartition("```json")[2] if text.endswith("```") else text  # after a few words, perhaps
+    with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
+        if (named := _names_a_tool(msgspec.json.decode(last), tools)) or last is text:
+            return named
+    prose = _QUOTED.sub("…", text)
     if any(found[found.lastindex or 0] in tools for found in _BARE.finditer(prose)):
         return True
     return bool(_AT_A_LINE.search(prose) or (prose.endswith((">", "}", "]")) and _ANYWHERE.search(prose)))
@@ -59,4 +62,5 @@ def _names_a_tool(value: object, tools: Container[str]) -> bool:
         first = first["function"]
     if not isinstance(first, dict) or not isinstance(name := first.get("name"), str):
         return False
-    return name in tools and ("arguments" in first or "parameters" in first) and "description" not in first
+    has_arguments = ("arguments" in first or "parameters" in first) and "description" not in first
+    return has_arguments and name.removeprefix("functions.") in tools

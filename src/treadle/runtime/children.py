@@ -78,22 +78,18 @@ def _take_on(parent: "Driver", call: str, agent: str, task: str, key: str) -> Ch
 
 
 def _work(state: State, agent: str, task: str) -> str:
-    """A stage of a pipeline is the same work throughout a task, whatever it is given."""
-    flow = state.setup.flow
-    if flow is None or flow.peers:
+    """A step of a flow is the same work throughout a task, whatever it is given."""
+    flow, step = state.setup.flow, len(state.task.thread)
+    if flow is None:
         return derive_id(agent, task)
-    return derive_id(agent, state.asked, min(len(state.task.thread), len(flow.agents) - 1))
+    return derive_id(agent, state.asked, step if flow.peers else min(step, len(flow.agents) - 1))
 
 
 def _is_free(state: State, child: Child, call: str) -> bool:
     holder = state.batch.get(child.call)
     if child.call != call and holder is not None and holder.phase != "finished":
         return False
-    return child.owed or (_is_pipeline(state) and bool(child.effects))
-
-
-def _is_pipeline(state: State) -> bool:
-    return state.setup.flow is not None and not state.setup.flow.peers
+    return child.owed or (state.setup.flow is not None and bool(child.effects))
 
 
 def _admit(parent: "Driver") -> None:
@@ -118,7 +114,7 @@ async def _journal(parent: "Driver", child: Child, agent: "Agent[Any]", task: st
             parent.host, started, said, *_shared_budget(parent), *_earlier(parent.state, child)
         )
     if key != child.run and key not in journal.state.heard and _needs_a_message(parent.state, child, journal):
-        text = task if _is_pipeline(parent.state) or agent.parts.flow else f"{GO_ON}\n\n{task}"
+        text = task if parent.state.setup.flow or agent.parts.flow else f"{GO_ON}\n\n{task}"
         journal.add_mail(Said(_prompt(parent.state, text), key))
     return journal
 
@@ -126,7 +122,7 @@ async def _journal(parent: "Driver", child: Child, agent: "Agent[Any]", task: st
 def _needs_a_message(parent: State, child: Child, journal: Journal) -> bool:
     """A child that was only interrupted is resumed. One that came to an end would just end so again."""
     state = journal.state
-    if _is_pipeline(parent):
+    if parent.setup.flow is not None:
         return True
     if isinstance(state.outcome, Done):
         return child.task != parent.asked  # an answer from an earlier task may be out of date

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from treadle.core.events import Progress
-from treadle.core.messages import Usage
+from treadle.core.messages import NO_USAGE, Usage
 from treadle.core.ports.model import Emit
 
 ASSUMED_REPLY = 8_192  # tokens, for an agent that sets no `max_tokens`
@@ -17,6 +17,7 @@ ASSUMED_REPLY = 8_192  # tokens, for an agent that sets no `max_tokens`
 class Reservation:
     agent: str
     estimate: Usage  # with no cost, if the model gives its price only with its reply
+    wide: Usage  # the same with room to spare, until a reply shows how good this agent's estimates are
     spent: str | None = None  # the limit that forbids the request after all
     used: Usage | None = None  # set by whoever gets the reply
 
@@ -41,10 +42,12 @@ class Meter:
 
     def _most(self, reservation: Reservation) -> tuple[float, float]:
         """An estimate can be wrong, so a request counts for no less than the dearest that has ended."""
-        known = [reservation.estimate, *self._dearest.values()]
-        if reservation.estimate.cost is None and reservation.agent not in self._dearest:
-            return max(each.tokens for each in known), math.inf
-        return max(each.tokens for each in known), max(each.cost or 0.0 for each in known)
+        tried = reservation.agent in self._dearest
+        known = [reservation.estimate if tried else reservation.wide, *self._dearest.values()]
+        unpriced = not tried and reservation.wide.cost is None
+        return max(each.tokens for each in known), math.inf if unpriced else max(
+            each.cost or 0.0 for each in known
+        )
 
     async def wait(self) -> None:
         self._freed.clear()
@@ -63,15 +66,21 @@ class Meter:
 
 @asynccontextmanager
 async def reserved(
-    meters: Sequence[Meter], agent: str, estimate: Callable[[], Usage], emit: Emit
+    meters: Sequence[Meter], agent: str, estimate: Callable[[int], Usage], most: int | None, emit: Emit
 ) -> AsyncIterator[Reservation]:
-    """Wait until the requests in flight leave room under every limit. Record what is used before leaving."""
+    """Wait until the requests in flight leave room under every limit. Record what is used before leaving.
+
+    `estimate` is given the length of a reply, and `most` is the agent's `max_tokens`.
+    """
     meters = [meter for meter in meters if meter.is_limited()]
     if any(map(Meter.is_full, meters)):
         emit(Progress("Waiting for room in the budget. With a lower max_tokens, more requests fit at once"))
     while full := next(filter(Meter.is_full, meters), None):
         await full.wait()
-    reservation = Reservation(agent, estimate() if meters else Usage())
+    reservation = Reservation(agent, NO_USAGE, NO_USAGE)
+    if meters:
+        most = most or ASSUMED_REPLY
+        reservation.estimate, reservation.wide = estimate(most), estimate(max(most, ASSUMED_REPLY))
     for meter in meters:
         meter.add(reservation)
     try:

@@ -71,12 +71,12 @@ async def reserved(
 ) -> AsyncIterator[Reservation]:
     """Room in the tree's budget for a request that sends this many tokens, unless a limit is spent."""
 
-    def estimate() -> Usage:
-        return kit.priced(Usage(round(max(tokens, 0)), settings.max_tokens or spending.ASSUMED_REPLY))
+    def estimate(reply: int) -> Usage:
+        return kit.priced(Usage(round(max(tokens, 0)), reply))
 
     meters = [*(each.meter for each in lineage(driver)), *filter(None, [await _daily(driver)])]
     async with spending.reserved(
-        meters, driver.state.start.agent, estimate, driver.journal.emit
+        meters, driver.state.start.agent, estimate, settings.max_tokens, driver.journal.emit
     ) as reservation:
         reservation.spent = await _spent(driver)
         yield reservation

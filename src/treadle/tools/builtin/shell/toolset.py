@@ -1,6 +1,8 @@
 """The `shell` toolset, and its sandbox."""
 
 import os
+import re
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from msgspec.structs import replace
 from treadle.core.credentials import secrets_of
 from treadle.core.options import listed
 from treadle.core.ports.tool import Arguments, Output, Site, Subjects, Toolbox
+from treadle.core.text import seconds
 from treadle.tools import sandbox
 from treadle.tools.box import Box, built_in
 from treadle.tools.faults import LOST_IN_WORDS
@@ -22,6 +25,9 @@ Seconds = Annotated[float, Meta(ge=0.1, le=86_400)]
 
 _SANDBOXED = "The shell has no network, and can write only in the workspace."
 _KILLED = (TIMED_OUT, 128 + 1, 128 + 9, 128 + 15)  # a shell adds 128 to SIGHUP, SIGKILL and SIGTERM
+_TIMEOUT = re.compile(
+    r"(?:^|[;&|(])\s*timeout(?: -[sk] \S+| -\S+){0,4} (?!0\s)(\d{1,6}(?:\.\d{1,6})?[smh]?)\s", re.M
+)
 _CURL_LOST = (18, 28, 52, 55, 56)  # cut short, timed out, no reply, and errors while sending or receiving
 _CUT_SHORT = " The command was stopped, or got no reply. It may have had effects: check what it did."
 
@@ -68,10 +74,13 @@ class Shell:
     ) -> Output:
         """`readable` folders stay visible in the sandbox even if they are under /tmp."""
         site = replace(site, sandboxed=self.sandbox or site.sandboxed)
+        began = time.monotonic()
         code, output = await sandbox.run(site, argv, timeout, readable=readable, env=self._passed())
-        if code == 0:
+        # In `timeout 5 ./pay.sh | tail`, the exit code is tail's.
+        ran_out = any(time.monotonic() - began >= seconds(each) for each in _TIMEOUT.findall(argv[-1]))
+        if code == 0 and not ran_out:
             return Output.of(output or "(no output)")
-        killed = code in _KILLED or _lost_its_connection(argv, code, output)
+        killed = ran_out or code in _KILLED or _lost_its_connection(argv, code, output)
         if site.sandboxed and not self.sandbox:  # its instructions do not say so
             output = f"{output.rstrip()}\n[{_SANDBOXED}]"
         text = f"{output.rstrip()}\n[Exit code {code}.{_CUT_SHORT if killed else ''}]".lstrip("\n")
