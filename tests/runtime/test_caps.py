@@ -87,8 +87,8 @@ async def test_sampling_counts_while_it_is_in_flight(model):
     assert 0.2 <= (await boss.run("Go")).usage.cost < 0.2 + ONE
 
 
-async def test_children_work_thirty_two_at_a_time_and_a_roomy_cap_does_not_slow_them(model):
-    together, working, most = threading.Barrier(32, timeout=60), set(), []
+async def test_children_work_a_hundred_at_a_time_and_a_roomy_cap_does_not_slow_them(model):
+    together, working, most = threading.Barrier(100, timeout=60), set(), []
 
     def meet(seen):
         together.wait()
@@ -100,8 +100,8 @@ async def test_children_work_thirty_two_at_a_time_and_a_roomy_cap_does_not_slow_
             most.append(len(working))
 
     model(by_agent(boss=[call("survey"), results], w=[meet]))
-    boss = member("boss", tools=[fan_out(member("w"), 96)], price=PRICE, limits=Limits(cost=100))
-    assert ("96" in (await boss.run("Go", watch=watch)).output, max(most)) == (True, 32)
+    boss = member("boss", tools=[fan_out(member("w"), 200)], price=PRICE, limits=Limits(cost=100))
+    assert ("200" in (await boss.run("Go", watch=watch)).output, max(most)) == (True, 100)
 
 
 async def test_with_a_higher_cap_only_the_children_that_were_stopped_work(model):

@@ -29,7 +29,7 @@ from treadle.runtime.vigil import Vigil
 if TYPE_CHECKING:
     from treadle.runtime.agent import Agent
 
-MOST_CHILDREN = 32  # of one run that work at once; the rest wait their turn
+MOST_CHILDREN = 100  # of one run that work at once; the rest wait their turn
 
 
 class Driver:
