@@ -223,4 +223,5 @@ def summarise(state: State) -> Summary:
         outcome=state.outcome,
         requests=state.requests,
         named=start.named,
+        deps=state.deps.kind if state.deps else None,
     )

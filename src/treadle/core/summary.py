@@ -21,6 +21,7 @@ class Summary(Record, frozen=True):
     outcome: Done[Any] | NotDone | None = None
     requests: tuple[Request, ...] = ()  # open, and this run's own
     named: bool = False  # its caller chose the id, so no prefix stands for it
+    deps: str | None = None  # the name of their type, if it has any
 
     @property
     def root(self) -> str:

@@ -47,10 +47,10 @@ def same(had: DepsGiven | None, given: DepsGiven | None) -> bool:
     return (had and replace(had, at=0.0)) == given
 
 
-def require(had: DepsGiven | None, given: DepsGiven | None) -> None:
-    if had is not None and given is None:
+def require(kind: str | None, given: DepsGiven | None) -> None:
+    if kind is not None and given is None:
         raise ConfigError(
-            f"This run was started with deps ({had.kind}), and none were given now. Only a program can go on "
+            f"This run was started with deps ({kind}), and none were given now. Only a program can go on "
             "with it: pass deps=... to resume, send or fork."
         )
 

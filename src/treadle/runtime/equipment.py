@@ -55,7 +55,7 @@ async def equip(driver: "Driver") -> AsyncIterator["Equipment"]:
 
 def _note_deps(driver: "Driver") -> None:
     state, given = driver.state, driver.host.fingerprint
-    deps.require(state.deps, given)
+    deps.require(state.deps.kind if state.deps else None, given)
     if warning := deps.change(state, given):
         driver.journal.warn(warning)
     if given is not None and not deps.same(state.deps, given):

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from msgspec.structs import replace
 
 from treadle.core.errors import ConfigError, NotFound, RunBusy
-from treadle.core.events import DepsGiven, Noted, Said, Started, Stopped
+from treadle.core.events import Noted, Said, Started, Stopped
 from treadle.core.messages import Content, User
 from treadle.core.outcomes import Outcome
 from treadle.core.ports.store import Store
 from treadle.core.state import last_setup
+from treadle.core.summary import Summary
 from treadle.runtime import deps
 from treadle.runtime.answers import typed
 from treadle.runtime.driver import Driver
@@ -107,7 +108,7 @@ async def _existing(host: Host, agent: "Agent[Any]", run: str) -> Journal | None
 async def resume(host: Host, agent: "Agent[Any]", run: str) -> Outcome[Any]:
     """Drive the tree that this run, or prefix, belongs to. Raises `RunBusy` if it has a live driver."""
     root = await root_of(host, agent, run)
-    return typed(agent, await Driver(await Journal.claim(host, root), agent).drive())
+    return typed(agent, await Driver(await Journal.claim(host, root.run), agent).drive())
 
 
 async def send(
@@ -122,18 +123,16 @@ async def send(
 
 async def post(host: Host, agent: "Agent[Any]", run: str, content: tuple[Content, ...]) -> str:
     """Leave a message for the root, and name it. An error leaves none, so a retry says it once."""
-    root = await root_of(host, agent, run)
-    if not await host.store.driven(root):
-        events = await host.store.events(root)
-        check_models([agent], () if agent.parts.models else last_setup(events).models)
-        had = next((each for each in reversed(events) if isinstance(each, DepsGiven)), None)
-        deps.require(had, host.fingerprint)
+    summary = await root_of(host, agent, run)
+    if not await host.store.driven(root := summary.run):
+        deps.require(summary.deps, host.fingerprint)
+        check_models([agent], () if agent.parts.models else last_setup(await host.store.events(root)).models)
     host.scrub.add(agent.secrets)
     await host.store.post({root: host.scrub(Said(content))})
     return root
 
 
-async def root_of(host: Host, agent: "Agent[Any]", run: str) -> str:
+async def root_of(host: Host, agent: "Agent[Any]", run: str) -> Summary:
     # Where callers choose the ids, one that does not exist must not be taken for a sub-agent's.
     summary = await host.store.summary(run, lambda root: root.agent == agent.name and not root.named)
     root = summary if summary.parent is None else await host.store.summary(summary.root)
@@ -142,4 +141,4 @@ async def root_of(host: Host, agent: "Agent[Any]", run: str) -> str:
             f"Run {root.run} belongs to agent '{root.agent}', not '{agent.name}'. "
             f"If it is the same agent, give it its old name (name: {root.agent}). If not, fork the run."
         )
-    return root.run
+    return root
