@@ -11,7 +11,7 @@ import msgspec
 
 from treadle.core import headers
 from treadle.core.durations import seconds
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, describe_error
 from treadle.core.guard import Guard
 from treadle.core.messages import Settings
 from treadle.core.ports.middleware import HOOKS, Middleware
@@ -277,6 +277,6 @@ def _instance(kind: type) -> Any:
         return kind()
     except Exception as error:
         raise ConfigError(
-            f"middleware: {kind.__name__}() raised {type(error).__name__}: {error}. "
+            f"middleware: {kind.__name__}() raised {describe_error(error)}. "
             "If it needs arguments, make an instance and name that."
         ) from error

@@ -83,3 +83,10 @@ class ModelError(TreadleError):
         self.fault = fault
         self.retry_after = retry_after  # seconds, when the server named a delay
         self.window = window  # tokens, when an overflow error named the window
+
+
+def describe_error(error: BaseException) -> str:
+    """An unexpected exception as its type and message. A group gives those of its members."""
+    if isinstance(error, BaseExceptionGroup):
+        return "; ".join(map(describe_error, error.exceptions))
+    return f"{type(error).__name__}: {error}"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from treadle.core.errors import ModelError, TreadleError
+from treadle.core.errors import ModelError, TreadleError, describe_error
 from treadle.core.events import Adaptation, Retrying
 from treadle.core.messages import Assistant, Reply, Usage, View
 from treadle.core.ports.model import Emit, Model
@@ -170,7 +170,7 @@ class AdaptiveModel:
         except TreadleError:
             raise
         except Exception as error:  # a model of the user's own; the run still gets an outcome
-            raise errors.NotServed(f"{name}: `reply` raised {type(error).__name__}: {error}") from error
+            raise errors.NotServed(f"{name}: `reply` raised {describe_error(error)}") from error
         if not isinstance(reply, Reply):
             raise errors.NotServed(f"{name}: `reply` returned a {type(reply).__name__}. Return a Reply.")
         return reply

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from treadle.config.spec import AgentSpec, spec_of
 from treadle.core import events as e
-from treadle.core.errors import ConfigError, ModelError, ToolError
+from treadle.core.errors import ConfigError, ModelError, ToolError, describe_error
 from treadle.core.messages import NO_USAGE, Call, Reply, Text, Usage, View, text_of
 from treadle.core.outcomes import Outcome
 from treadle.core.ports.model import Emit
@@ -30,7 +30,6 @@ from treadle.replay.report import Difference
 from treadle.runtime import checks
 from treadle.runtime.active_run import ActiveRun
 from treadle.runtime.routing import router_for
-from treadle.tools.errors import describe
 
 Play = Callable[
     [str, AgentSpec | None, ActiveRun], Awaitable[Outcome[Any] | None]
@@ -239,7 +238,7 @@ class RecordedEffects:
     def _raised(self, recorded: e.CallFinished, error: Exception) -> bool:
         """Whether the recorded call raised the same. The last line of such a result is the loop's advice."""
         said = text_of(recorded.content).rpartition("\n")[0]
-        return recorded.status != "ok" and self._playback.same(said, describe(error))
+        return recorded.status != "ok" and self._playback.same(said, describe_error(error))
 
     async def _run_live(self, today: Candidate, call: Call, context: Context, children: list[str]) -> Output:
         unused = list(children)

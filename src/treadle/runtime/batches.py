@@ -21,7 +21,7 @@ from treadle.config.spec import AgentSpec
 from treadle.core import budget, effects
 from treadle.core.apply import fold
 from treadle.core.calls import derive_id
-from treadle.core.errors import ConfigError, NotFound, RunBusy, StoreError, TreadleError
+from treadle.core.errors import ConfigError, NotFound, RunBusy, StoreError, TreadleError, describe_error
 from treadle.core.events import Imported
 from treadle.core.labels import BATCH_KEY, ROW_KEY, checked
 from treadle.core.messages import NO_USAGE, Content, Text, Usage
@@ -219,7 +219,7 @@ class Batch:
                     failed = Failed("config", str(error))
                 else:
                     log.exception("Row %d of batch %s failed; the others go on.", row.number, name)
-                    failed = Failed("internal", f"{type(error).__name__}: {error}")
+                    failed = Failed("internal", describe_error(error))
                 run = row.run if await self._find(row) else ""
                 return Result(row.number, self._tree.scrub(replace(failed, run=run, agent=self._agent.name)))
 

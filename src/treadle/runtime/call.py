@@ -21,6 +21,7 @@ from treadle.core.errors import (
     StoreError,
     Suspended,
     ToolError,
+    describe_error,
 )
 from treadle.core.events import CallFinished, CallParked, Noted, Progress
 from treadle.core.messages import Call, Reply, Text, ToolSpec, User, View, text_of
@@ -32,7 +33,7 @@ from treadle.middleware.chain import Parked, Veto
 from treadle.runtime import attachments, dry_run, gate, guarding, outages, scripts, subagents
 from treadle.runtime.active_run import ActiveRun
 from treadle.runtime.effects import Effects
-from treadle.tools.errors import describe, is_lost
+from treadle.tools.errors import is_lost
 from treadle.util.tasks import Deadline, is_left
 from treadle.util.threads import call_on
 
@@ -174,7 +175,7 @@ class CallContext:
             if self._deadline.expired:
                 return self._lost(self._timed_out())
             worded = isinstance(error, ToolError | Veto)
-            text = str(error) if worded else f"{describe(error)}\n{self._advice(error)}"
+            text = str(error) if worded else f"{describe_error(error)}\n{self._advice(error)}"
             return Output.of(text, "unknown" if is_lost(error) else "error")
 
     def _timed_out(self) -> str:

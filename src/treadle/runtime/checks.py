@@ -9,7 +9,7 @@ import msgspec
 
 from treadle.config.fields import Review
 from treadle.config.spec import AgentSpec
-from treadle.core.errors import ConfigError, ToolError
+from treadle.core.errors import ConfigError, ToolError, describe_error
 from treadle.core.events import Checked
 from treadle.core.nesting import DEEPEST, too_deep
 from treadle.core.outcomes import Done, Outcome
@@ -60,7 +60,7 @@ def parse(agent: AgentSpec, text: str) -> tuple[Any, Any]:
     except ToolError:
         raise
     except Exception as error:  # a validator of the user's own
-        raise ToolError(f"{type(error).__name__}: {error}") from None
+        raise ToolError(describe_error(error)) from None
 
 
 def json_in(text: str) -> Any:
@@ -107,7 +107,7 @@ async def _function(function: Callable[..., Any], answer: Any, seconds: float | 
     try:
         verdict = await _call(function, answer, seconds)
     except Exception as error:
-        return f"The check {name} failed. {type(error).__name__}: {error}"
+        return f"The check {name} failed. {describe_error(error)}"
     if isinstance(verdict, str) and verdict:
         return f"The check {name} failed: {verdict}"
     return None if verdict else f"The check {name} failed: it returned {verdict!r}."

@@ -9,7 +9,7 @@ from treadle.config import definition
 from treadle.config.spec import AgentSpec
 from treadle.core import grants
 from treadle.core.calls import arguments_of
-from treadle.core.errors import ToolError
+from treadle.core.errors import ToolError, describe_error
 from treadle.core.events import CallFinished, GateCause, Gated, Verdict
 from treadle.core.messages import Call, Text, ToolSpec
 from treadle.core.ports.tool import Arguments, Subjects, Tool
@@ -44,7 +44,7 @@ async def gate(
     except ToolError as error:
         gated = _invalid(call, str(error))
     except Exception as error:  # a validator of the user's own
-        gated = _invalid(call, f"The call did not run. {type(error).__name__}: {error}")
+        gated = _invalid(call, f"The call did not run. {describe_error(error)}")
     try:  # an error or a preview may quote what the tool has read
         if isinstance(gated, CallFinished):
             return replace(gated, content=await run.middleware.tool_content(call.tool, gated.content))
@@ -147,7 +147,7 @@ async def _by_policy(
             agent.limits.tool_time, policy, spec.full_name or spec.name, arguments, *context, on_loop=True
         )
     except Exception as error:
-        return "deny", f"{name}, which raised {type(error).__name__}: {error}"
+        return "deny", f"{name}, which raised {describe_error(error)}"
     if verdict is None:
         return None
     if verdict not in ("allow", "ask", "deny"):

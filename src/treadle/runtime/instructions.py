@@ -1,9 +1,9 @@
 """Instructions that a function writes. They stay the same throughout a task, so that prompt caches hit."""
 
+from treadle.core.errors import describe_error
 from treadle.core.events import Said
 from treadle.core.outcomes import Failed
 from treadle.runtime.active_run import ActiveRun
-from treadle.tools.errors import describe
 from treadle.util.tasks import call_within
 
 
@@ -27,7 +27,7 @@ async def write(run: ActiveRun) -> str | Failed:
                 "This fork has no deps to write its instructions from, so it keeps the old ones."
             )
             return state.setup.written
-        fault = f"raised {describe(error)}"
+        fault = f"raised {describe_error(error)}"
     else:
         if isinstance(text, str):
             return text

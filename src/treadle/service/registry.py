@@ -11,7 +11,7 @@ from treadle.config.definition import Served
 from treadle.config.document import is_agent_file
 from treadle.config.service import Hook
 from treadle.config.spec import AgentSpec
-from treadle.core.errors import ConfigError, NotFound, TreadleError
+from treadle.core.errors import ConfigError, NotFound, TreadleError, describe_error
 from treadle.runtime.agent import Agent
 from treadle.runtime.routing import router_for
 from treadle.service.delivery import targets
@@ -115,7 +115,7 @@ class Registry:
         return None
 
     def _set_aside(self, path: Path, error: BaseException) -> None:
-        why = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
+        why = str(error) if isinstance(error, TreadleError) else describe_error(error)
         kept = f" Agent {self.files[path].name} is served as it was before." if path in self.files else ""
         self.broken.append(BrokenFile(str(path), (why if str(path) in why else f"{path}: {why}") + kept))
 

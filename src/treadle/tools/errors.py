@@ -1,4 +1,4 @@
-"""Describe a tool's exception, and tell whether it leaves the call's result unknown."""
+"""Tell whether a tool's exception leaves the call's result unknown."""
 
 import re
 from collections.abc import Iterator
@@ -19,12 +19,6 @@ LOST_IN_WORDS = regex(
 _NEVER_SENT = regex(
     "ConnectionRefused|ConnectError|ConnectTimeout|ConnectorError|NewConnection|PoolTimeout|gaierror"
 )
-
-
-def describe(error: BaseException) -> str:
-    if isinstance(error, BaseExceptionGroup):
-        return "; ".join(map(describe, error.exceptions))
-    return f"{type(error).__name__}: {error}"
 
 
 def is_lost(error: BaseException) -> bool:

@@ -2,7 +2,15 @@
 
 from treadle.config.spec import AgentSpec
 from treadle.core import waits
-from treadle.core.errors import NotFound, RunBusy, RunLost, StoreError, Suspended, TreadleError
+from treadle.core.errors import (
+    NotFound,
+    RunBusy,
+    RunLost,
+    StoreError,
+    Suspended,
+    TreadleError,
+    describe_error,
+)
 from treadle.core.outcomes import Failed, NotDone, Refused
 from treadle.core.setup import Setup
 from treadle.core.state import State
@@ -116,4 +124,4 @@ def _failure(error: Exception, run: str) -> NotDone:
     if isinstance(error, TreadleError):
         return Failed("config", f"{error} Then: treadle resume {run}")
     logs.error("run.crashed", error, run=run)
-    return Failed("internal", f"{type(error).__name__}: {error}")
+    return Failed("internal", describe_error(error))

@@ -11,6 +11,7 @@ from treadle.config.spec import AgentSpec
 from treadle.core import labels
 from treadle.core.calls import derive_id
 from treadle.core.credentials import passwords_in, secrets_in
+from treadle.core.errors import describe_error
 from treadle.core.events import Started
 from treadle.core.outcomes import Failed
 from treadle.core.secrets import Scrubber
@@ -19,7 +20,6 @@ from treadle.runtime.context import Prepared, TreeContext
 from treadle.runtime.conversations import OWNER
 from treadle.service import draft_filter
 from treadle.service.context import Prepare
-from treadle.tools.errors import describe
 from treadle.tools.mcp import servers_in, without_variables
 from treadle.util.tasks import call_within
 
@@ -35,7 +35,7 @@ async def prepare(
     try:
         given = await call_within(seconds, function, served, dict(start.labels))
     except Exception as error:
-        return _failed(Scrubber(passwords_in(str(error)))(f"raised {describe(error)}"), start)
+        return _failed(Scrubber(passwords_in(str(error)))(f"raised {describe_error(error)}"), start)
     if not (isinstance(given, tuple) and len(given) == 2 and isinstance(given[0], Agent)):
         return _failed(f"must return (agent, deps), and returned {type(given).__name__}", start)
     agent, deps = given[0].spec, given[1]

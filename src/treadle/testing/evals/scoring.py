@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import UNSET
 
-from treadle.core.errors import ToolError
+from treadle.core.errors import ToolError, describe_error
 from treadle.core.outcomes import Done
 from treadle.core.truncation import shorten
 from treadle.replay.compare import describe_outcome
@@ -123,7 +123,7 @@ async def by_function(check: Callable[..., Any], trace: Trace) -> str | None:
     try:
         verdict = await call_within(CHECK_TIME, check, *arguments)
     except Exception as error:  # such as a KeyError, for a field that the answer lacks
-        return f"The check {name} failed. {type(error).__name__}: {error}"
+        return f"The check {name} failed. {describe_error(error)}"
     if isinstance(verdict, str) and verdict:
         return f"The check {name} failed: {verdict}"
     return None if verdict else f"The check {name} failed: it returned {verdict!r}."

@@ -10,8 +10,7 @@ from os import PathLike, fsencode
 from pathlib import Path
 from types import FrameType, ModuleType
 
-from treadle.core.errors import ConfigError
-from treadle.tools.errors import describe
+from treadle.core.errors import ConfigError, describe_error
 from treadle.util.text import decode
 
 PACKAGE = str(Path(__file__).parents[2])
@@ -98,7 +97,7 @@ def _execute(file: Path, source: bytes) -> ModuleType:
         if not lines and isinstance(error, ConfigError):
             raise
         where = f"{file}:{lines[-1]}" if lines else file
-        raise ConfigError(f"{where}: {describe(error)}") from error
+        raise ConfigError(f"{where}: {describe_error(error)}") from error
     finally:
         sys.dont_write_bytecode = cached
         sys.path.remove(folder)
