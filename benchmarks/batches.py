@@ -4,7 +4,6 @@ python benchmarks/batches.py [ROUNDS]
 """
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from rounds import asked_rounds, spread
 from support.wire import Wire
 
 SIZES = 1_000, 10_000
@@ -38,12 +38,8 @@ def measure(rows: int) -> tuple[float, float]:
     return kilobytes / 1024, 1000 * seconds / rows
 
 
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
-
-
 if __name__ == "__main__":
-    rounds = [[measure(rows) for rows in SIZES] for _ in range(int(sys.argv[1]) if sys.argv[1:] else 3)]
+    rounds = [[measure(rows) for rows in SIZES] for _ in range(asked_rounds())]
     for rows, results in zip(SIZES, zip(*rounds, strict=True), strict=True):
         memory, cpu = zip(*results, strict=True)
         print(f"{rows:,} rows: {spread([*memory])} MB, {spread([*cpu])} ms of CPU a row")

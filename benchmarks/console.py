@@ -1,14 +1,13 @@
 """How long the console's pages take to open: python benchmarks/console.py
 
 The store holds 100,000 runs and one of 2,000 turns, each with a call and a 1 KB result. `treadle serve` is a
-process of its own. With Chromium on PATH, "open" is from the start of navigation to the load event.
+process of its own. It needs Chromium, where "open" is from the start of navigation to the load event.
 """
 
 import asyncio
 import os
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from pathlib import Path
 
 import httpx2
 from playwright.sync_api import Page, sync_playwright
+from rounds import ROUNDS, Figures
 
 from treadle import Agent, Done, Limits
 from treadle.core import events as e
@@ -28,7 +28,7 @@ from treadle.core.state import summarise
 from treadle.stores import journal, open_store
 from treadle.testing import ScriptedModel, call
 
-RUNS, TURNS, REPEATS = 100_000, 2000, 5
+RUNS, TURNS = 100_000, 2000
 TARGET = 1.0  # seconds
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 QUIET += ["--disable-component-update", "--disable-sync"]
@@ -76,21 +76,20 @@ def serving(path: Path) -> Iterator[str]:
 
 
 @contextmanager
-def tab(link: str) -> Iterator[Page | None]:
+def tab(link: str) -> Iterator[Page]:
     if (program := shutil.which("chromium") or shutil.which("chromium-headless-shell")) is None:
-        yield None
-        return
+        sys.exit("This benchmark needs `chromium` on PATH.")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=program, args=QUIET).new_page()
         page.goto(link)
         yield page
 
 
-def served(client: httpx2.Client, url: str, expected: str) -> tuple[float, int]:
+def served(client: httpx2.Client, url: str, expected: str) -> float:
     began = time.perf_counter()
     response = client.get(url)
     assert response.status_code == 200 and expected in response.text, url
-    return time.perf_counter() - began, len(response.content)
+    return time.perf_counter() - began
 
 
 def opened(page: Page, url: str) -> float:
@@ -105,26 +104,22 @@ def main() -> int:
         pages = {
             "inbox": ("", "Nothing needs you"),
             f"{RUNS:,} runs": ("runs", f"Triage report {RUNS - 1}."),
-            "  of one agent": ("runs?agent=agent-3&outcome=done", "Triage report"),
-            "  the last page": (f"runs?page={RUNS // 50 + 1}", "Triage report 0."),
+            "the runs of one agent": ("runs?agent=agent-3&outcome=done", "Triage report"),
+            "the last page of runs": (f"runs?page={RUNS // 50 + 1}", "Triage report 0."),
             f"{TURNS:,} turns": (f"runs/{run}", f"Turn {TURNS}"),
-            "  the first page": (f"runs/{run}?turn=1", "Turn 50"),
+            "the first of the turns": (f"runs/{run}?turn=1", "Turn 50"),
         }
         with serving(path) as link, tab(link) as page, httpx2.Client(trust_env=False, timeout=300) as client:
             client.get(link)
-            base, slowest = link.partition("?")[0], 0.0
-            print(f"{'':18}{'server':>9}{'open':>9}{'size':>9}   (medians of {REPEATS})")
-            for name, (address, expected) in pages.items():
-                seconds, size = sorted(served(client, base + address, expected) for _ in range(REPEATS))[
-                    REPEATS // 2
-                ]
-                whole = page and statistics.median(opened(page, base + address) for _ in range(REPEATS))
-                shown = f"{whole * 1000:.0f} ms" if whole else "-"
-                print(f"{name:18}{seconds * 1000:>6.0f} ms{shown:>9}{size / 1000:>6.0f} KB")
-                slowest = max(slowest, whole or seconds)
-            seconds, _ = served(client, base + "runs?search=absent", "No run matches")
-            print(f"A search that matches nothing, while the index is being built: {seconds:.1f} s")
-    return int(slowest >= TARGET)
+            base, figures = link.partition("?")[0], Figures()
+            for _ in range(ROUNDS):
+                for name, (address, expected) in pages.items():
+                    figures.add({f"{name}: served, in ms": 1000 * served(client, base + address, expected)})
+                    figures.add({f"{name}: open, in s": opened(page, base + address)})
+            figures.print()
+            seconds = served(client, base + "runs?search=absent", "No run matches")
+            print(f"One search that matches nothing, while the index is being built: {seconds:.1f} s")
+    return int(max(figures.median(f"{name}: open, in s") for name in pages) >= TARGET)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
-from search import spread
+from rounds import spread
 
 from treadle import Agent, Runs, Service
 from treadle.core.apply import fold

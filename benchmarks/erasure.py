@@ -4,14 +4,13 @@ python benchmarks/erasure.py
 """
 
 import asyncio
-import statistics
 import tempfile
 import time
-from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
 import msgspec
+from rounds import ROUNDS, Figures
 
 from treadle import Agent, Runs
 from treadle.core.apply import fold
@@ -21,19 +20,11 @@ from treadle.stores import journal
 from treadle.stores.database import Connection
 from treadle.testing import ScriptedModel
 
-ROUNDS = 3
-
 
 def fill(connection: Connection, sample: bytes, users: range) -> None:
     for user in users:
         events = msgspec.json.decode(sample.replace(b"NUMBER", b"%d" % user), type=list[Event])
         journal.create(connection, journal.encode_entry(events, summarise(fold(events))), None)
-
-
-def spread(seconds: list[float]) -> str:
-    return (
-        f"{1000 * statistics.median(seconds):.2f} ms ({1000 * min(seconds):.2f} to {1000 * max(seconds):.2f})"
-    )
 
 
 async def longest_write(runs: Runs, during: asyncio.Task[object]) -> float:
@@ -54,20 +45,19 @@ async def main(path: Path) -> None:
     for size in (1_000, 100_000):
         await runs.store.database.write(partial(fill, sample=sample, users=range(stored, size)))
         await runs.store.database.shrink()  # so that the log is empty, and the file has its whole size
-        figures: dict[str, list[float]] = defaultdict(list)
+        figures = Figures()
         print(f"{size:,} runs, {path.stat().st_size / 1e6:.0f} MB")
         for user in range(stored, stored + ROUNDS):
             began = time.process_time()
             for _ in range(100):
                 [found] = await runs.list(labels={"user": str(user)})
-            figures["finding, in CPU"].append((time.process_time() - began) / 100)
+            figures.add({"  finding, in ms of CPU": 1000 * (time.process_time() - began) / 100})
             began, cpu = time.monotonic(), time.process_time()
             deleting = asyncio.create_task(runs.delete(found.run))
-            figures["the longest write meanwhile"].append(await longest_write(runs, deleting))
-            figures["deleting, in CPU"].append(time.process_time() - cpu)
-            figures["deleting, by the clock"].append(time.monotonic() - began)
-        for name, seconds in figures.items():
-            print(f"  {name}: {spread(seconds)}")
+            figures.add({"  the longest write meanwhile, in s": await longest_write(runs, deleting)})
+            figures.add({"  deleting, in s of CPU": time.process_time() - cpu})
+            figures.add({"  deleting, in s by the clock": time.monotonic() - began})
+        figures.print()
         stored = size
 
 

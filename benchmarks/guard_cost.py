@@ -13,7 +13,7 @@ import statistics
 import sys
 import time
 
-from rounds import against
+from rounds import Figures, against
 from server import TURNS, completion, listen
 
 from treadle import Agent, Limits, tool
@@ -72,7 +72,7 @@ async def main(url, rounds):
     options = {"base_url": url, "tools": [send], "context_window": 32_000, "limits": Limits(turns=None)}
     plain, guarded = (Agent("openai-chat:bench", guard=each, **options) for each in (False, True))
     await cpu(guarded, 5)
-    figures = {}
+    figures = Figures()
     for _, turns in itertools.product(range(rounds), (200, 2000)):
         (without, _), (turn, own) = await cpu(plain, turns), await cpu(guarded, turns)
         for name, value in {
@@ -81,9 +81,8 @@ async def main(url, rounds):
             "the guard's check, in % of its turn": 100 * own / turn,
             "a guarded turn, against one with no guard": turn / without,
         }.items():
-            figures.setdefault(f"{turns} turns: {name}", []).append(value)
-    for name, values in figures.items():
-        print(f"{name}: {statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
+            figures.add({f"{turns} turns: {name}": value})
+    figures.print()
 
 
 if __name__ == "__main__" and sys.argv[1:] == ["serve"]:

@@ -1,18 +1,16 @@
 """What a long run and a wide tree cost, with the journal on disk and a streaming scripted server.
 
-python benchmarks/long_runs.py
+python benchmarks/long_runs.py [ROUNDS]
 """
 
 import asyncio
 import itertools
-import multiprocessing
-import os
 import re
-import tempfile
+import sys
 import time
-from contextlib import contextmanager
 
 import server
+from rounds import Figures, against
 
 from treadle import Agent, Limits, events
 
@@ -40,13 +38,10 @@ def script(body):
     return server.completion(body, page, call=("read", f'{{"page": {page}, "size": {size}}}')), delay, False
 
 
-def serve(pipe):
-    async def forever():
-        listening = await server.listen(script)
-        pipe.send(listening.sockets[0].getsockname()[1])
-        await listening.serve_forever()
-
-    asyncio.run(forever())
+async def serve():
+    listening = await server.listen(script)
+    print(listening.sockets[0].getsockname()[1], flush=True)
+    await listening.serve_forever()
 
 
 def read(page: int, size: int) -> str:
@@ -54,37 +49,37 @@ def read(page: int, size: int) -> str:
     return f"PAGE {page} " + PADDING * size
 
 
-@contextmanager
-def timed(results):
-    wall, cpu = time.perf_counter(), time.process_time()
-    yield
-    results.append((time.perf_counter() - wall, time.process_time() - cpu))
+async def seconds(clock, work):
+    began = clock()
+    outcome = await work
+    assert outcome.name == "done", outcome
+    return clock() - began, outcome
 
 
 async def turns(reader):
-    costs = {}
-    for count, repeats in ((200, 5), (2000, 1), (20_000, 1)):
-        times = []
-        for _ in range(repeats):
-            with timed(times):
-                assert (await reader.run(f"pages={count} size=1")).turns == count + 1
-        costs[count] = sum(cpu for _, cpu in times) / repeats / count
-        ratio = costs[count] / costs[200]
-        print(f"CPU a turn, {count:,} turns: {costs[count] * 1000:.2f} ms ({ratio:.2f} times)")
+    costs, runs = {}, {}
+    for count in (200, 2000, 20_000):
+        cpu, outcome = await seconds(time.process_time, reader.run(f"pages={count} size=1"))
+        assert outcome.turns == count + 1
+        costs[count], runs[count] = cpu / count, outcome.run
+    return {
+        "CPU a turn over 200 turns, in ms": 1000 * costs[200],
+        "  over 2,000, against 200": costs[2000] / costs[200],
+        "  over 20,000, against 200": costs[20_000] / costs[200],
+        "resuming after 2,000 turns, in ms": 1000 * await resuming(reader, runs[2000]),
+    }
 
 
-async def resuming(reader):
+async def resuming(reader, run):
     """From the call to the moment when the model is asked again."""
-    run, times = (await reader.run("pages=2000 size=1")).run, []
-    for _ in range(5):
-        began = time.perf_counter()
+    began, asked = time.perf_counter(), []
 
-        def watch(update, began=began):
-            if isinstance(update.event, events.Asking):
-                times.append(time.perf_counter() - began)
+    def watch(update):
+        if isinstance(update.event, events.Asking):
+            asked.append(time.perf_counter())
 
-        await reader.send(run, "Go on.", watch=watch)
-    print(f"Resuming a run of 2,000 turns: {sorted(times)[2] * 1000:.0f} ms (median of 5)")
+    await reader.send(run, "Go on.", watch=watch)
+    return asked[0] - began
 
 
 async def huge_result(reader):
@@ -99,37 +94,32 @@ async def huge_result(reader):
     assert (await reader.run("pages=1 size=50000")).output == "done"
     ticker.cancel()
     pause = max(later - earlier for earlier, later in itertools.pairwise(ticks))
-    print(f"A 50 MB result: {ticks[-1] - ticks[0]:.2f} s, and the event loop's longest pause {pause:.2f} s")
+    return {"a 50 MB result, in s": ticks[-1] - ticks[0], "  the event loop's longest pause, in s": pause}
 
 
-async def children(reader):
-    lead, walls = Agent("openai-chat:bench", agents=[reader]), {}
-    for count in (1, 100):
-        times = []
-        for _ in range(3):
-            with timed(times):
-                await lead.run(f"children={count} size=1")
-        walls[count] = sorted(times)[1][0]
-    print(f"100 children: {walls[100]:.2f} s; one: {walls[1]:.2f} s ({walls[100] / walls[1]:.2f} times)")
+async def children(lead):
+    one, _ = await seconds(time.perf_counter, lead.run("children=1 size=1"))
+    hundred, _ = await seconds(time.perf_counter, lead.run("children=100 size=1"))
+    figures = {"100 children, against one, by the clock": hundred / one}
     for size in (1, 1000):
         outcome = await lead.run(f"children=10 size={size}")
-        print(f"The parent's last request, when 10 children read {size:,} KB each: {outcome.output} bytes")
-
-
-async def main():
-    reader = Agent(
-        "openai-chat:bench", name="reader", tools=[read], context_window=8000, limits=Limits(turns=None)
-    )
-    await reader.run("pages=20 size=1")
-    for measure in (children, resuming, huge_result, turns):
-        await measure(reader)
-
-
-if __name__ == "__main__":
-    ours, theirs = multiprocessing.Pipe()
-    multiprocessing.Process(target=serve, args=(theirs,), daemon=True).start()
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(
-            OPENAI_BASE_URL=f"http://127.0.0.1:{ours.recv()}/v1", TREADLE_STORE=f"{folder}/journal.db"
+        figures[f"the parent's last request after 10 children read {size:,} KB, in bytes"] = int(
+            outcome.output
         )
-        asyncio.run(main())
+    return figures
+
+
+async def main(url, rounds):
+    options = {"tools": [read], "context_window": 8000, "limits": Limits(turns=None)}
+    reader = Agent("openai-chat:bench", base_url=url, name="reader", **options)
+    lead, figures = Agent("openai-chat:bench", base_url=url, agents=[reader]), Figures()
+    await lead.run("children=1 size=1")
+    for _ in range(rounds):
+        figures.add(await children(lead) | await huge_result(reader) | await turns(reader))
+    figures.print()
+
+
+if __name__ == "__main__" and sys.argv[1:] == ["serve"]:
+    asyncio.run(serve())
+elif __name__ == "__main__":
+    against([__file__, "serve"], main)

@@ -1,4 +1,4 @@
-"""Turns that replay does in a second of CPU time: python benchmarks/replay.py [TURNS]
+"""Turns that replay does in a second of CPU time: python benchmarks/replay.py [ROUNDS]
 
 Each turn makes one gated call with a 1 KB result. Reading and checking the file is included.
 """
@@ -9,11 +9,13 @@ import tempfile
 import time
 from pathlib import Path
 
+from rounds import Figures, asked_rounds
+
 from treadle import Agent, Done, Limits, export
 from treadle.testing import ScriptedModel, call, replay
 
 TARGET = 2000
-REPEATS = 15  # the quickest counts, as a busy machine inflates even CPU time
+LENGTHS = 20, 200, 2000
 
 
 def look_up(page: int) -> str:
@@ -21,29 +23,34 @@ def look_up(page: int) -> str:
     return f"{page:<1024}"
 
 
-async def measure(turns: int, file: Path) -> float:
+async def record(turns: int, file: Path) -> Agent[str]:
     model = ScriptedModel(*(call("look_up", page=page) for page in range(turns - 1)), "Read them all.")
     agent = Agent(model, tools=[look_up], permissions={"deny": ["look_up(-*)"]}, limits=Limits(turns=turns))
     outcome = await agent.run("Read every page.", store=":memory:")
     assert isinstance(outcome, Done), outcome
     await export(outcome.run, file, store=":memory:")
-    seconds = []
-    for _ in range(REPEATS):
-        before = time.process_time()
+    return agent
+
+
+async def rate(agent: Agent[str], turns: int, file: Path) -> float:
+    """Short runs are repeated, so that each figure is of as many turns."""
+    before = time.process_time()
+    for _ in range(max(LENGTHS) // turns):
         report = await replay(file, agent)
-        seconds.append(time.process_time() - before)
         assert (report.difference, report.turns) == (None, turns), report
-    return turns / min(seconds)
+    return max(LENGTHS) / (time.process_time() - before)
 
 
-def main() -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        lengths = [int(each) for each in sys.argv[1:]] or [20, 200, 2000]
-        rates = {turns: asyncio.run(measure(turns, Path(folder, "run.jsonl"))) for turns in lengths}
-    for turns, rate in rates.items():
-        print(f"{turns:>6} turns a run: {rate:>6,.0f} turns a second")
-    return int(min(rates.values()) < TARGET)
+async def main(folder: Path) -> int:
+    names, figures = {turns: f"turns a second, in runs of {turns:,}" for turns in LENGTHS}, Figures()
+    agents = {turns: await record(turns, folder / f"{turns}.jsonl") for turns in LENGTHS}
+    for _ in range(asked_rounds()):
+        for turns, agent in agents.items():
+            figures.add({names[turns]: await rate(agent, turns, folder / f"{turns}.jsonl")})
+    figures.print()
+    return int(min(map(figures.median, names.values())) < TARGET)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(asyncio.run(main(Path(folder))))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from rounds import asked_rounds, spread
 from support.hosts import TOKEN, Host, authority
 
 from treadle import Agent, Runs
@@ -48,8 +49,7 @@ async def main(host, rounds):
                 times.append(await cpu(sandboxes[name], commands))
         for name, times in spent.items():
             ratios = [ours / plain for ours, plain in zip(times[1:], spent["plain"][1:], strict=True)]
-            spread = f"{statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
-            print(f"{job}, {name}: {statistics.median(times[1:]):.2f} s, {spread} times plain")
+            print(f"{job}, {name}: {statistics.median(times[1:]):.2f} s, {spread(ratios, '.1f')} times plain")
 
 
 if __name__ == "__main__":
@@ -59,4 +59,4 @@ if __name__ == "__main__":
         authority().cert_pem.write_to_path("ca.pem")
         os.environ |= {"BOT": TOKEN, "CURL_CA_BUNDLE": f"{folder}/ca.pem", "no_proxy": "127.0.0.1"}
         os.environ["TREADLE_STORE"] = f"{folder}/journal.db"
-        asyncio.run(main(host, int(sys.argv[1]) if sys.argv[1:] else 5))
+        asyncio.run(main(host, asked_rounds()))

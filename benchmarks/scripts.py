@@ -6,12 +6,11 @@ python benchmarks/scripts.py [ROUNDS]
 import asyncio
 import os
 import resource
-import statistics
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from rounds import against
+from rounds import Figures, against
 
 from treadle import Agent, Limits, Runs, Waiting, tool
 from treadle.testing import ScriptedModel, call
@@ -113,19 +112,15 @@ async def script(code, count):
     return calling / count, resuming
 
 
-def spread(values, digits=2):
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
 async def main(url, rounds):
     await tokens()
     plain = Agent("openai-chat:bench", base_url=url, tools=[add_numbers], limits=Limits(turns=None))
     await plain.run("turns=2")
-    figures = {}
+    figures = Figures()
     for _ in range(rounds):
         seconds, outcome = await cpu(plain.run("turns=200"))
         turn = seconds / outcome.turns
-        figures.setdefault("a turn, in ms", []).append(1000 * turn)
+        figures.add({"CPU of a turn, in ms": 1000 * turn})
         for code in (in_a_row, gathered):
             (few, short), (many, long) = await script(code, 500), await script(code, 5000)
             for name, value in {
@@ -134,9 +129,8 @@ async def main(url, rounds):
                 "resuming after 5,000, in seconds": long,
                 "the same, against 500": long / short,
             }.items():
-                figures.setdefault(f"{code.__name__}: {name}", []).append(value)
-    for name, values in figures.items():
-        print(f"CPU of {name}: {spread(values)}")
+                figures.add({f"CPU of {code.__name__}: {name}": value})
+    figures.print()
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from rounds import spread
+
 from treadle import Done
 from treadle.core import events as e
 from treadle.core.messages import Call, Reply, Text, Usage
@@ -107,10 +109,6 @@ async def timed(work: Awaitable[object], matches: bool = False) -> Cost:
     began = Cost(time.perf_counter(), time.process_time())
     assert bool(await work) == matches
     return Cost(time.perf_counter() - began.wall, time.process_time() - began.cpu)
-
-
-def spread(values: list[float], form: str) -> str:
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 async def measure(store: SqlStore, count: int, calls: int, rounds: int) -> float:

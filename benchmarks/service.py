@@ -19,6 +19,7 @@ import aiohttp
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from rounds import ROUNDS, Figures
 from support.service import SECRET, Process, standard, wait_for
 from support.wire import Wire, call
 
@@ -73,7 +74,7 @@ def concurrent(folder, count=1000):
         wait_for(lambda: metric(service, "driving") == count, "all to be running", 600)
         (folder / "hold").unlink()
         wait_for(lambda: metric(service, 'outcomes_total{agent="a",outcome="done"') > count, "the end", 600)
-        print(f"{count:,} runs at once: peak {service.megabytes('VmHWM'):.0f} MB (idle {idle:.0f} MB)")
+        return {f"{count:,} runs at once: peak MB": service.megabytes("VmHWM"), "  idle MB": idle}
 
 
 def park(folder, count):
@@ -89,28 +90,29 @@ def park(folder, count):
         for number in numbers:
             body = template.replace(parked.run.encode(), b"%016x" % number)
             copy = codec.load_events(
-                connection, 1, [body.replace(parked.requests[0].id.encode(), b"%012x" % number)]
+                connection, journal.FORMAT, [body.replace(parked.requests[0].id.encode(), b"%012x" % number)]
             )
             journal.create(connection, journal.encode_entry(copy, summarise(fold(copy))), None)
 
     for first in range(1, count, 5000):
         numbers = range(first, min(first + 5000, count))
         store.database.write_blocking(lambda connection, numbers=numbers: add(connection, numbers))
+    asyncio.run(store.update_index())  # as a service would have, while they came
     store.close()
 
 
 def parked(folder, count=100_000):
-    def measure():
+    def measure(name):
         with serving(folder) as service:
-            times = {}
-            for path in ("inbox", "runs", "runs?outcome=waiting", "agents"):
+            figures = {}
+            for path in ("inbox", "runs"):
                 tries = [service.http.get(f"/api/{path}").raise_for_status().elapsed for _ in range(21)]
-                times[path] = f"{statistics.median(tries).total_seconds() * 1000:.1f} ms"
-            return f"{service.megabytes():.0f} MB, {times}"
+                figures[f"{name}: /api/{path}, in ms"] = statistics.median(tries).total_seconds() * 1000
+            return figures | {f"{name}: MB": service.megabytes()}
 
-    print(f"no parked runs: {measure()}")
+    without = measure("no parked runs")
     park(folder, count)
-    print(f"{count:,} parked runs: {measure()}")
+    return without | measure(f"{count:,} parked runs")
 
 
 def webhooks(folder, rate=200, seconds=10):
@@ -125,28 +127,27 @@ def webhooks(folder, rate=200, seconds=10):
                     await response.read()
                     return response.status, time.monotonic() - began - number / rate  # from when it was due
 
-            return await asyncio.gather(*map(send, range(rate * seconds))), time.monotonic() - began
+            return await asyncio.gather(*map(send, range(rate * seconds)))
 
     with serving(folder) as service:
-        began, used = time.monotonic(), service.cpu()
-        replies, took = asyncio.run(burst(f"{service.url}/hooks/in"))
+        replies = asyncio.run(burst(f"{service.url}/hooks/in"))
         accepted = sum(status == 202 for status, _ in replies)
         waits = statistics.quantiles([wait * 1000 for _, wait in replies], n=100)
-        print(
-            f"{accepted:,} of {len(replies):,} webhooks accepted in {took:.1f} s, at {rate} a second:",
-            end=" ",
-        )
-        print(f"median {waits[49]:.0f} ms, 99th percentile {waits[98]:.0f} ms")
-        print(f"the service used {service.cpu() - used:.1f} s of CPU meanwhile")
         wait_for(
             lambda: metric(service, 'outcomes_total{agent="a",outcome="done"') > accepted, "the end", 900
         )
-        print(f"their runs were done {time.monotonic() - began:.0f} s after the first came")
+    return {
+        f"accepted of {len(replies):,} webhooks at {rate} a second": accepted,
+        "  median wait, in ms": waits[49],
+        "  99th percentile, in ms": waits[98],
+    }
 
 
 if __name__ == "__main__":
     most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 10_000)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    for name in sys.argv[1:] or ["concurrent", "parked", "webhooks"]:
+    measures, figures = {"concurrent": concurrent, "parked": parked, "webhooks": webhooks}, Figures()
+    for name in (sys.argv[1:] or [*measures]) * ROUNDS:
         with tempfile.TemporaryDirectory() as folder:
-            {"concurrent": concurrent, "parked": parked, "webhooks": webhooks}[name](Path(folder))
+            figures.add(measures[name](Path(folder)))
+    figures.print()

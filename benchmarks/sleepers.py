@@ -1,6 +1,6 @@
 """What sleeping runs cost `treadle serve` on SQLite: its memory and idle CPU, with them and without.
 
-python benchmarks/sleepers.py [RUNS] [SECONDS]
+python benchmarks/sleepers.py [RUNS] [SECONDS A ROUND]
 
 Two services idle side by side, so that both meet the same machine. One real run sleeps for a week, and copies
 of its journal under other ids fill one of the stores. Each service first wakes a short sleeper of its own.
@@ -15,6 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from rounds import ROUNDS, Figures
 from support.service import Process
 from support.wire import Wire, call
 
@@ -63,19 +64,22 @@ def idle_cpu(services, seconds):
     return [(service.cpu() - used) / seconds for service, used in zip(services, before, strict=True)]
 
 
-def main(folder, runs=100_000, seconds=60):
+def main(folder, runs=100_000, seconds=20):
     (folder / "a.md").write_text("---\ntools: [wait]\n---\n")
+    figures = Figures()
     with Wire(model) as wire, ExitStack() as stack:
         asleep = fill(wire, folder / "full", runs)
         services = [stack.enter_context(serve(wire, folder / name)) for name in ("empty", "full")]
         for service in services:
             service.until(service.start("a", "1s"), "done")
-        cpu = idle_cpu(services, seconds)
-        memory = [service.megabytes() for service in services]
-    print(f"{asleep:,} sleeping runs against none, after {seconds} idle seconds")
-    print(f"memory: {memory[1] / memory[0]:.2f} times ({memory[1]:.0f} MB against {memory[0]:.0f} MB)")
-    print(f"idle CPU: {cpu[1] / cpu[0]:.2f} times ({cpu[1]:.1%} of a core against {cpu[0]:.1%})")
-    return asleep == runs and memory[1] < 1.1 * memory[0]
+        for _ in range(ROUNDS):
+            cpu = idle_cpu(services, seconds)
+            memory = [service.megabytes() for service in services]
+            figures.add({"memory": memory[1] / memory[0], "idle CPU": cpu[1] / cpu[0]})
+            figures.add({"MB with none": memory[0], "% of a core with none": 100 * cpu[0]})
+    print(f"{asleep:,} sleeping runs against none")
+    figures.print()
+    return asleep == runs and figures.median("memory") < 1.1
 
 
 if __name__ == "__main__":
