@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -40,11 +40,12 @@ async def check(agent: AgentSpec, text: str, site: Site) -> Checked:
         output, answer = parse(agent, text)
     except ToolError as error:
         return Checked(f"The answer does not match the output schema. {error}", cause="output")
-    seconds = agent.limits.tool_time
+    seconds, failure = agent.limits.tool_time, None
     if isinstance(agent.done_when, str):
         failure = await _command(agent.done_when, text, site, seconds)
-    else:
-        failure = agent.done_when and await _function(agent.done_when, answer, seconds)
+    elif agent.done_when:
+        name = getattr(agent.done_when, "__name__", "done_when")
+        failure = await failure_of(name, _call(agent.done_when, answer, seconds))
     if failure:
         return Checked(failure, cause="done_when")
     return Checked(None, output, await _needs_review(agent, text, answer, site))
@@ -101,16 +102,15 @@ async def _command(command: str, text: str, site: Site, seconds: float | None) -
     return None if code == 0 else f"The check `{command}` failed with exit code {code}:\n{output}".strip()
 
 
-async def _function(function: Callable[..., Any], answer: Any, seconds: float | None) -> str | None:
+async def failure_of(name: str, verdict: Awaitable[Any]) -> str | None:
     """A string or an exception says what is wrong. Otherwise the result must be true."""
-    name = getattr(function, "__name__", "done_when")
     try:
-        verdict = await _call(function, answer, seconds)
+        found = await verdict
     except Exception as error:
         return f"The check {name} failed. {describe_error(error)}"
-    if isinstance(verdict, str) and verdict:
-        return f"The check {name} failed: {verdict}"
-    return None if verdict else f"The check {name} failed: it returned {verdict!r}."
+    if isinstance(found, str) and found:
+        return f"The check {name} failed: {found}"
+    return None if found else f"The check {name} failed: it returned {found!r}."
 
 
 async def _needs_review(agent: AgentSpec, text: str, answer: Any, site: Site) -> bool:

@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 from msgspec import UNSET
 
-from treadle.core.errors import ToolError, describe_error
+from treadle.core.errors import ToolError
 from treadle.core.outcomes import Done
 from treadle.core.truncation import shorten
 from treadle.replay.compare import describe_outcome
-from treadle.runtime.checks import json_in
+from treadle.runtime.checks import failure_of, json_in
 from treadle.testing.evals.cases import Case, Expect, ExpectedCall
 from treadle.testing.traces import Trace, TracedCall
 from treadle.util import words
@@ -120,13 +120,7 @@ async def by_function(check: Callable[..., Any], trace: Trace) -> str | None:
     ]
     if any(each.name == "trace" and each.kind is each.KEYWORD_ONLY for each in parameters):
         check = partial(check, trace=trace)
-    try:
-        verdict = await call_within(CHECK_TIME, check, *arguments)
-    except Exception as error:  # such as a KeyError, for a field that the answer lacks
-        return f"The check {name} failed. {describe_error(error)}"
-    if isinstance(verdict, str) and verdict:
-        return f"The check {name} failed: {verdict}"
-    return None if verdict else f"The check {name} failed: it returned {verdict!r}."
+    return await failure_of(name, call_within(CHECK_TIME, check, *arguments))
 
 
 def question(case: Case, trace: Trace) -> str:
