@@ -32,7 +32,7 @@ from treadle.util.text import suggest
 Cases = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
 
 OUTCOMES = ("done", "waiting", "incomplete", "limit", "refused", "failed")
-_KEYS = ("name", "prompt", "recording", "results", "labels", "expect")
+KEYS = ("name", "prompt", "recording", "results", "labels", "expect")
 
 Field = tuple[Keys, Any]  # a value, and where it stands
 
@@ -91,7 +91,7 @@ def load(source: Cases) -> list[Case]:
 
 
 def _case(file: CaseFile, whole: Field) -> Case:
-    given, tools = _mapping(file, whole, "a case", _KEYS), dict[str, str]()
+    given, tools = _mapping(file, whole, "a case", KEYS), dict[str, str]()
     recording = Recording((), (), {})
     if "recording" in given:
         path = file.folder / os.path.expanduser(_text(file, given["recording"]))
@@ -186,7 +186,7 @@ def _mapping(file: CaseFile, field: Field, what: str, known: Collection[str] = (
     for written, each in value.items():
         key = re.sub("[- ]", "_", str(written).lower()) if known else str(written)
         if known and key not in known:
-            inside = known is _KEYS and key in Expect.__struct_fields__
+            inside = known is KEYS and key in Expect.__struct_fields__
             hint = " Put it under 'expect'." if inside else suggest(key, known) or f" Use {', '.join(known)}."
             raise file.error((*keys, written), f"{what} has no key '{written}'.{hint}")
         if key in found:
