@@ -24,7 +24,7 @@ with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as door:
     sys.exit(door.makefile().read() or 0)
 """
 
-# docs/mcp.md gives the reasons.
+# docs/tested.md gives the reasons.
 SUITES = {
     "0.1.16": (
         "@modelcontextprotocol/conformance",

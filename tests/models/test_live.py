@@ -1,4 +1,4 @@
-"""Real servers. Neither suite runs by default; docs/models.md says how to start them."""
+"""Real servers. Neither suite runs by default; docs/tested.md says how to start them."""
 
 import json
 import os

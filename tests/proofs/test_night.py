@@ -1,4 +1,4 @@
-"""Two of the nights that benchmarks/night.py runs a hundred of. docs/fleet.md says what a night checks."""
+"""Two of the nights that benchmarks/night.py runs a hundred of. docs/tested.md says what a night checks."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor

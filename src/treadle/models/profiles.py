@@ -30,7 +30,7 @@ ON_RESPONSES = {"openai-chat": "openai-responses", "azure": "azure-responses"}
 
 
 class Profile(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    """The defaults ask nothing of a request. docs/models.md explains each field."""
+    """The defaults ask nothing of a request. docs/model-compatibility.md explains each field."""
 
     like: str = ""  # the name to look up in the table, for a deployment or an alias
     wire: Literal["chat", "responses"] = "chat"  # where the spelling leaves the choice open
