@@ -112,6 +112,25 @@ def test_changed_rows_do_not_repeat_an_effect_unless_a_new_name_says_so(last):
     assert sorted(Path("sent.txt").read_text().split()) == ["ann", "ann", "bo", "bo"]
 
 
+def test_an_edited_prompt_repeats_no_effect_unless_a_new_name_says_so():
+    Path("agent.md").write_text("---\ntools: [./tools.py]\n---\n")
+    rows, edited = "job,tone\nhi,kind\nmail ann,kind\nmail ann,kind\n", "{job}\nBe {tone}."
+    first = each(rows, "{job}")
+    refused = each(rows, edited)
+    assert (refused.exit_code, "row 2 has already run" in refused.stderr) == (2, True)
+    same = each(rows + "mail bo,curt", edited, "--batch", column(first, "labels")[0]["batch"])
+    assert [run in column(first, "run") for run in column(same, "run")] == [False, True, True, False]
+    assert "not used for 2 rows" in same.stderr
+    assert Path("sent.txt").read_text().split() == ["ann", "ann", "bo"]
+    assert each(rows, edited, "--batch", "again").exit_code == 0
+    assert Path("sent.txt").read_text().count("ann") == 4
+
+
+def test_an_edited_prompt_does_not_ask_again_for_a_row_that_waits():
+    asked = [each("to\nann", prompt, "--batch", "b") for prompt in ("mail {to}", "mail {to}\nPlease.")]
+    assert column(asked[0], "requests") == column(asked[1], "requests") != [[]]
+
+
 def test_a_corrected_row_whose_old_run_still_waits_is_pointed_out():
     assert "still waits" not in each("job\nmail anm", "{job}", "--batch", "b").stderr
     assert "still waits" in each("job\nmail ann", "{job}", "--batch", "b").stderr

@@ -150,6 +150,19 @@ def test_a_review_goes_back_to_the_model_then_to_a_named_person(wire):
     assert review(escalated, "approve")["output"] == "Final."
 
 
+@pytest.mark.parametrize(("user", "is_told"), [("Ann", False), ("bob", True)])
+def test_an_escalated_review_is_recorded_as_decided_by_whoever_did(wire, monkeypatch, user, is_told):
+    Path("reviewed.md").write_text("---\nreview: always\n---\n")
+    wire.add("Draft.")
+    first = park(agent="reviewed.md")["requests"][0]["id"]
+    second = json.loads(treadle("review", first, "escalate", "--to", "ann", "--json").stdout)
+    monkeypatch.setenv("LOGNAME", user)
+    result = treadle("review", second["requests"][0]["id"], "approve")
+    assert ("escalated to ann. Your decision is recorded in their place" in result.stderr) == is_told
+    events = map(json.loads, treadle("show", second["run"], "--events").stdout.splitlines())
+    assert [each["decision"]["by"] for each in events if "decision" in each][-1] == user
+
+
 def test_a_rejected_answer_is_never_printed(wire):
     Path("reviewed.md").write_text("---\nreview: always\n---\n")
     wire.add("Draft.")

@@ -17,10 +17,16 @@ LONGEST_LINE = 10_000_000  # characters
 _HEADER_WITHIN = 30  # rows, since a title or notes may stand above it
 _SEPARATORS = ",;\t|"
 # A name has no quotes, so that JSON in a prompt is no field. Doubled braces stand for single ones.
-_FIELD = re.compile(r"""\{(\{)?([^{}"\n]*[^\s{}"][^{}"\n]*)\}(?(1)\})""")
+_FIELD = re.compile(r"""\{(\{)?([^\S\n]*+[^{}"\n]++)\}(?(1)\})""")
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
 
 Values = Mapping[str, str]  # by the name of a field
+Rows = Iterator[tuple[int, Values, Sequence[str]]]  # each one's line, the prompt's values, and all its cells
+
+
+class Row(NamedTuple):
+    prompt: str
+    record: str  # all its cells, which an edit of the template leaves as they are
 
 
 class Template:
@@ -35,7 +41,7 @@ class Template:
         return _FIELD.sub(lambda found: found[0][1:-1] if found[1] else values[found[2]], self._text)
 
 
-def prompts(file: BinaryIO, name: str, template: Template, warn: Callable[[str], None]) -> Iterator[str]:
+def read(file: BinaryIO, name: str, template: Template, warn: Callable[[str], None]) -> Iterator[Row]:
     """Raises `ConfigError`, which names the line."""
     if (encoding := detect_file(file)) is None:
         raise ConfigError(f"{name} is not text. Save it as CSV or JSON Lines.")
@@ -47,7 +53,7 @@ def prompts(file: BinaryIO, name: str, template: Template, warn: Callable[[str],
         raise ConfigError(f"{name} is a JSON array. Put one object on each line, as `jq -c '.[]'` does.")
     # An object on a later line counts too, so that a comment above it is named as the fault.
     is_json, gaps = re.search(r'\A\{|^\{ ?"[^"]', start, re.MULTILINE), 0
-    for line, values in (
+    for line, values, cells in (
         _objects(source, template.fields) if is_json else _table(source, template.fields, warn)
     ):
         if not (prompt := template.filled(values)).strip():
@@ -55,7 +61,7 @@ def prompts(file: BinaryIO, name: str, template: Template, warn: Callable[[str],
         empty = [field for field, value in values.items() if not value]
         if empty and (gaps := gaps + 1) == 1:
             warn(f"{name}, line {line} has nothing for {empty[0]!r}.")
-        yield prompt
+        yield Row(prompt, "\0".join(cells).rstrip("\0"))
     if gaps > 1:
         warn(f"{gaps:,} rows in all have an empty value.")
 
@@ -79,7 +85,7 @@ class _Source(NamedTuple):
         return ConfigError(f"{self.name}, line {line}: {why}")
 
 
-def _objects(source: _Source, fields: Sequence[str]) -> Iterator[tuple[int, Values]]:
+def _objects(source: _Source, fields: Sequence[str]) -> Rows:
     for number, line in enumerate(source.lines(), 1):
         if line.strip():
             try:
@@ -87,7 +93,7 @@ def _objects(source: _Source, fields: Sequence[str]) -> Iterator[tuple[int, Valu
                 cells = [_as_text(each) for each in row.values()]
             except (msgspec.DecodeError, RecursionError) as error:
                 raise source.error(number, f"It is not one whole JSON object. {error}.") from None
-            yield number, {field: cells[_column(source, number, [*row], field)] for field in fields}
+            yield number, {field: cells[_column(source, number, [*row], field)] for field in fields}, cells
 
 
 def _as_text(value: msgspec.Raw) -> str:
@@ -96,9 +102,7 @@ def _as_text(value: msgspec.Raw) -> str:
     return msgspec.json.decode(data, type=str | None) or "" if data[:1] in b'"n' else data.decode()
 
 
-def _table(
-    source: _Source, fields: Sequence[str], warn: Callable[[str], None]
-) -> Iterator[tuple[int, Values]]:
+def _table(source: _Source, fields: Sequence[str], warn: Callable[[str], None]) -> Rows:
     csv.field_size_limit(LONGEST_LINE)
     if (header := _header(source, fields)) is None:
         return
@@ -115,7 +119,7 @@ def _table(
                 raise source.error(
                     line, f"It ends before the column {missing[0]!r}. Complete it, or remove it."
                 )
-            yield line, {field: cells[place] for field, place in columns.items()}
+            yield line, {field: cells[place] for field, place in columns.items()}, cells
     if line > header.line and _TOTAL.fullmatch(next(filter(None, cells))):
         raise source.error(line, "The last row looks like a total. Remove it, or if it is data, move it up.")
 

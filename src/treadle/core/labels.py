@@ -6,11 +6,12 @@ from treadle.core.errors import ConfigError
 
 BATCH_KEY = "batch_key"  # a digest of a batch's name and of whose batch it is
 ROW_KEY = "row_key"  # a digest of a row's prompt and of whose row it is, the same in any batch
+RECORD_KEY = "record_key"  # the same, of its values in the file of rows, whatever the prompt makes of them
 CANNED = "eval_canned"  # on a real run, some of whose calls get an eval's results and must not run
 
 OWN = frozenset({
     "trigger", "by", "after", "face", "event", "webhook", "hops", "repeats", "slot", "missed", "conversation",
-    "slack_channel", "slack_thread", BATCH_KEY, ROW_KEY, CANNED,
+    "slack_channel", "slack_thread", BATCH_KEY, ROW_KEY, RECORD_KEY, CANNED,
 })  # fmt: skip
 
 

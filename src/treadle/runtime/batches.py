@@ -23,7 +23,7 @@ from treadle.core.apply import fold
 from treadle.core.calls import derive_id
 from treadle.core.errors import ConfigError, NotFound, RunBusy, StoreError, TreadleError, describe_error
 from treadle.core.events import Imported
-from treadle.core.labels import BATCH_KEY, ROW_KEY, checked
+from treadle.core.labels import BATCH_KEY, RECORD_KEY, ROW_KEY, checked
 from treadle.core.messages import NO_USAGE, Content, Text, Usage
 from treadle.core.outcomes import Done, Failed, Incomplete, Limited, Outcome, Refused, Waiting
 from treadle.core.ports.store import Query
@@ -55,7 +55,7 @@ class BatchOptions(launch.DriveOptions, total=False):
 class Row(NamedTuple):
     number: int  # from 1
     run: str
-    key: str  # the same for this prompt in any batch
+    keys: dict[str, str]  # the labels by which it is found in any batch
     content: tuple[Content, ...]
 
 
@@ -86,8 +86,13 @@ class Batch:
         concurrency: int,
         limits: Limits | None,
         options: BatchOptions,
+        records: Iterable[str] = (),
     ) -> None:
-        """What would be wrong for every row is an error now."""
+        """What would be wrong for every row is an error now.
+
+        `records` has, for each prompt, the values that it was made from, by which its row is still known
+        after an edit of the template.
+        """
         if unknown := options.keys() - BatchOptions.__optional_keys__:
             raise TypeError(f"A batch takes no option {min(unknown)!r}.")
         if type(concurrency) is not int or concurrency < 1:
@@ -99,7 +104,8 @@ class Batch:
         self._is_dry = launch.first_event(agent, self._start).dry_run
         cost = self._limits.cost or agent.limits.cost
         check_models([replace(agent, limits=replace(agent.limits, cost=cost))], ())
-        self.store = self._tree.store
+        self.store, self._records = self._tree.store, records
+        self.kept = 0  # rows that kept the run of an earlier template
 
     def digest(self) -> str:
         """Of what tells one job from another. Limits and rules do not, since they change between tries."""
@@ -125,11 +131,12 @@ class Batch:
     async def earlier(self, name: str) -> tuple[int, str] | None:
         """The number of a row that would repeat its work in another batch, and that batch's name.
 
-        The other batch is unfinished, or has a digest for its name and differs only in its rows.
+        The other batch is unfinished, or has a digest for its name and differs only in its prompts.
         """
         prefix = self._prefix()
         for row in self._rows(name):
-            for twin in await self.store.runs(Query(limit=1, labels={ROW_KEY: row.key})):
+            queries = (Query(limit=1, labels={label: key}) for label, key in row.keys.items())
+            for twin in [each for query in queries for each in await self.store.runs(query)]:
                 if (other := twin.labels["batch"]) == name or await self._find(row):
                     continue
                 is_near = other.startswith(prefix) or await self.store.batch_budget(twin.labels[BATCH_KEY])
@@ -179,6 +186,7 @@ class Batch:
 
         async def work() -> None:
             for row in rows:
+                row = row._replace(run=await self._run_of(name, row))
                 await on_result(await self._settle(name, row, shared, staging(row.number)))
                 await asyncio.sleep(0)  # a row that has ended waits for nothing, and a cancel must get in
 
@@ -195,10 +203,25 @@ class Batch:
     def _rows(self, name: str) -> Iterator[Row]:
         """An id does not depend on the row's place, so a named batch may gain, lose or reorder rows."""
         seen, owner, deps = Counter[str](), self._owner(), self._deps()
+        records = iter(self._records)
         for number, content in enumerate(self._prompts, 1):
             seen[key := codec.digest(_words(content))[:20]] += 1
             run = derive_id(name, owner, key, seen[key], length=16)
-            yield Row(number, run, derive_id(owner, deps, key, length=16), content)
+            keys = {ROW_KEY: derive_id(owner, deps, key, length=16)}
+            if (record := next(records, None)) is not None:
+                seen[record := derive_id(record, length=16)] += 1
+                keys[RECORD_KEY] = derive_id(owner, deps, record, seen[record], length=16)
+            yield Row(number, run, keys, content)
+
+    async def _run_of(self, name: str, row: Row) -> str:
+        """A row that has acted under another template keeps that run, or its effects would be repeated."""
+        if RECORD_KEY in row.keys:
+            labels = {RECORD_KEY: row.keys[RECORD_KEY], BATCH_KEY: self.key(name)}
+            for twin in await self.store.runs(Query(labels=labels)):
+                if twin.run != row.run and await self._may_have_acted(twin):
+                    self.kept += 1
+                    return twin.run
+        return row.run
 
     async def _find(self, row: Row) -> Summary | None:
         with suppress(NotFound):
@@ -237,7 +260,7 @@ class Batch:
             return Result(row.number, Limited(reason, why, agent=agent.name))
         else:
             labels = {**self._labels, **staging.labels, "batch": name, "row": str(row.number)}
-            labels |= {BATCH_KEY: self.key(name), ROW_KEY: row.key}
+            labels |= {BATCH_KEY: self.key(name), **row.keys}
             start = launch.first_event(agent, self._start | {"run_id": row.run, "labels": labels})
             journal = Journal.new(tree, start)
             journal.add_mail(

@@ -168,11 +168,11 @@ async def decide(id: str, request: Request, operations: OperationsDep) -> Respon
         new.decision, new.text or "", always=new.always, to=new.to,
         arguments=new.arguments or {}, unset=new.unset, answer=answer_text(new.answer),
     )  # fmt: skip
-    root = await operations.root_of(await operations.decide(id, decision))
-    if await operations.is_served(root.agent):
-        return reply(schemas.Decided(root.run))
-    warning = f"No service has agent {root.agent} now. Start one, or go on with: treadle resume {root.run}"
-    return reply(schemas.Decided(root.run, warning))
+    root = await operations.decide(id, decision)
+    if await operations.is_served(agent := await operations.agent_of(root)):
+        return reply(schemas.Decided(root))
+    warning = f"No service has agent {agent} now. Start one, or go on with: treadle resume {root}"
+    return reply(schemas.Decided(root, warning))
 
 
 @router.get("/agents", **described(schemas.Agents))

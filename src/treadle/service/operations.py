@@ -162,7 +162,7 @@ class Operations:
         found, by = await self.request(request), self.caller.name
         if not self.is_reviewer(found):
             raise Forbidden(f"This review was escalated to {found.reviewer}, so it takes their token.")
-        agent = (await self.root_of(found.run)).agent
+        agent = await self.agent_of(found.run)
         if decision.verb == "escalate" and decision.to:
             self._check_reviewer(decision.to, agent)
         if not self.serves(agent) and await self.still_open([found]):
@@ -391,8 +391,13 @@ class Operations:
         """Open or not."""
         self.caller.require(scope := self._inbox_scope)
         found = await self._store.request(request, lambda root: self.caller.may(scope, root.agent))
-        await self._find(found.run, scope)
+        self.caller.require(scope, await self.agent_of(found.run))
         return found
+
+    async def agent_of(self, run: str) -> str:
+        """At the top of a request's run. A summary would do, but it holds all of the run's open requests."""
+        start = await self._store.start(run)
+        return (await self._store.start(start.ancestors[0]) if start.ancestors else start).agent
 
     async def closure(self, request: str) -> Closure | None:
         """How, when and by whom it was closed. None while it is open."""

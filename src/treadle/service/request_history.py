@@ -29,14 +29,14 @@ def history_of(request: Request, journals: Mapping[str, Sequence[e.Event]]) -> H
     """`journals` has the request's run and, for an uncertain call, the rest of its tree."""
     drafts: dict[str, str] = {}
     rounds: dict[str, Round] = {}
-    batch: list[str] = []
+    batch: dict[str, None] = {}
     asked, edit, repeats = False, None, None
     for event in journals[request.run]:
         match event:
             case e.Replied() | e.Delegated() | e.ScriptAdvanced() if asked:
                 break
             case e.Replied() | e.Delegated() | e.ScriptAdvanced():
-                batch = []
+                batch = {}
             case e.Said() | e.Stopped(Done()) if not asked:
                 rounds = {}
             case e.Gated() if event.call == request.call and not asked:
@@ -47,8 +47,8 @@ def history_of(request: Request, journals: Mapping[str, Sequence[e.Event]]) -> H
                 asked |= each.id == request.id
                 if each.call is None:
                     drafts[each.id] = each.text
-                elif each.call not in batch:
-                    batch.append(each.call)
+                else:
+                    batch[each.call] = None
             case e.Decided(request.id, Decision(is_edit=True) as decision):
                 edit = decision
             case e.Decided(id, Decision() as decision) if id in drafts and not asked:

@@ -118,6 +118,7 @@ class Projection:
         self.turns = 0
         self.open: dict[str, CallEntry] = {}  # the calls without a result
         self.running: dict[str, CallEntry] = {}  # in the order that they started
+        self._asking: dict[str, CallEntry] = {}  # by the id of its open request
         self._latest: Turn | None = None
         self._seq, self._now = 0, 0.0
 
@@ -153,7 +154,7 @@ class Projection:
 
     def _begin_turn(self, reply: Reply | None, seconds: float, calls: list[CallEntry]) -> Turn:
         self.turns += 1
-        self.open = {each.call.id: each for each in calls}
+        self.open, self._asking = {each.call.id: each for each in calls}, {}
         self._latest = Turn(self._seq, self.turns, self._now, reply, seconds, calls)
         return self._latest
 
@@ -183,10 +184,10 @@ class Projection:
                 if child not in entry.children:
                     entry.children += (child,)
             case e.Requested(request) if request.call is not None:
-                entry = self._call(request.call)
+                entry = self._asking[request.id] = self._call(request.call)
                 entry.status, entry.request = "waiting", request
-            case e.Decided(id) if (asking := self._asking(id)) is not None:
-                entry = asking
+            case e.Decided(id) if id in self._asking:
+                entry = self._asking.pop(id)
                 entry.status, entry.request = "not started", None
                 entry.decisions += (event,)
             case _:
@@ -197,11 +198,6 @@ class Projection:
         if id not in self.open:
             self.open[id] = CallEntry(Call(id, ""))
         return self.open[id]
-
-    def _asking(self, request: str) -> CallEntry | None:
-        return next(
-            (each for each in self.open.values() if each.request and each.request.id == request), None
-        )
 
     def _end_attempt(self, entry: CallEntry) -> float:
         seconds = 0.0 if entry.running_since is None else self._now - entry.running_since

@@ -126,6 +126,9 @@ async def _decide(
     runs = Runs(store)
     settled = await runs.store.request(request)
     root = await runs.decide(settled.id, decision)
+    if not keyboard.is_reviewer(settled):  # whoever can open the store could change it anyway
+        instead = f"Your decision is recorded in their place, as {decision.by or 'a person'}'s."
+        output.tell(f"This review was escalated to {settled.reviewer}. {instead}", "yellow")
     code = await continue_run(
         await recorded(root, store, AgentSource(file)), "The decision", store, as_json, quiet
     )

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -33,31 +34,44 @@ from treadle.stores import codec
 _MOST_WARNINGS = 20
 
 
+class _Spool:
+    """Texts in a temporary file, so that memory stays flat and a later edit of the rows changes nothing."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._file, self.count = stack.enter_context(tempfile.TemporaryFile()), 0  # noqa: SIM115
+
+    def add(self, text: str) -> None:
+        self._file.write(codec.encode(text) + b"\n")
+        self.count += 1
+
+    def __iter__(self) -> Iterator[str]:
+        self._file.seek(0)
+        return map(msgspec.json.decode, self._file)
+
+
+@dataclass
 class _Prompts:
-    """Kept in a temporary file, so that memory stays flat and a later edit of the rows changes nothing."""
-
-    def __init__(self, file: BinaryIO, attach: tuple[str, ...]) -> None:
-        self._file, self.count = file, 0
-        self.marks = Text("")  # what each prompt says of its origin
-        self._attached = content_of([*map(Path, attach)]) if attach else ()
-
-    def read(self, path: str, template: rows.Template) -> None:
-        name = "Standard input" if path == "-" else path
-        with ExitStack() as stack:
-            file = sys.stdin.buffer if path == "-" else stack.enter_context(_opened(path))
-            if path == "-" or not file.seekable():
-                shutil.copyfileobj(file, copy := stack.enter_context(tempfile.TemporaryFile()))
-                file = copy
-            for prompt in rows.prompts(file, name, template, _warn):
-                self._file.write(codec.encode(prompt) + b"\n")
-                self.count += 1
-        if not self.count:
-            raise ConfigError(f"{name} has no rows. A CSV file needs a header, and rows below it.")
+    texts: _Spool
+    marks: Text  # what each prompt says of its origin
+    attached: tuple[Content, ...]
 
     def __iter__(self) -> Iterator[tuple[Content, ...]]:
-        self._file.seek(0)
-        for line in self._file:
-            yield (replace(self.marks, text=msgspec.json.decode(line)), *self._attached)
+        return ((replace(self.marks, text=text), *self.attached) for text in self.texts)
+
+
+def _read(path: str, template: rows.Template, stack: ExitStack) -> tuple[_Spool, _Spool]:
+    """The rows' prompts, and their records."""
+    name, prompts, records = "Standard input" if path == "-" else path, _Spool(stack), _Spool(stack)
+    file = sys.stdin.buffer if path == "-" else stack.enter_context(_opened(path))
+    if path == "-" or not file.seekable():
+        shutil.copyfileobj(file, copy := stack.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
+        file = copy
+    for row in rows.read(file, name, template, _warn):
+        prompts.add(row.prompt)
+        records.add(row.record)
+    if not prompts.count:
+        raise ConfigError(f"{name} has no rows. A CSV file needs a header, and rows below it.")
+    return prompts, records
 
 
 def _opened(path: str) -> BinaryIO:
@@ -81,17 +95,16 @@ async def run_each(
     how: BatchOptions,
     quiet: bool,
 ) -> int:
-    with tempfile.TemporaryFile() as spool:
-        prompts = _Prompts(spool, attach)
-        prompts.read(path, rows.Template(prompt))
+    with ExitStack() as stack:
+        attached = content_of([*map(Path, attach)]) if attach else ()
+        texts, records = _read(path, rows.Template(prompt), stack)
         agent = options.load(given)
         options.enter(agent.spec.workspace)
-        if not guarding.trusts([agent.spec], ROWS):
-            prompts.marks = Text("", ROWS, prompt)
+        marks = Text("") if guarding.trusts([agent.spec], ROWS) else Text("", ROWS, prompt)
         limits = Limits(
             **{key: most for key, most in given.options.get("limits", {}).items() if key in SHARED}
         )
-        tally, warned = Tally(prompts.count, quiet), set[str]()
+        tally, warned = Tally(texts.count, quiet), set[str]()
 
         def watch(update: Update) -> None:
             if not (isinstance(note := update.event, e.Noted) and note.topic == "warning"):
@@ -101,16 +114,18 @@ async def run_each(
                 with tally.paused():
                     _warn(note.text)
 
-        batch = Batch(agent.spec, prompts, concurrency, limits, {**how, "watch": watch})
+        prompts = _Prompts(texts, marks, attached)
+        batch = Batch(agent.spec, prompts, concurrency, limits, {**how, "watch": watch}, records)
         return await _drive(batch, name or await _own_name(batch), tally, quiet)
 
 
 async def _own_name(batch: Batch) -> str:
     if found := await batch.earlier(name := batch.digest()):
         raise ConfigError(
-            f"The rows or the agent have changed, so this is a new batch. Its row {found[0]} has already run "
-            "in another, and could repeat its effects. To go on with that batch and run only what is new or "
-            f"unfinished, add --batch {shlex.quote(found[1])}. To run every row anew, add --batch NEW-NAME."
+            "The rows, the prompt or the agent have changed, so this is a new batch. "
+            f"Its row {found[0]} has already run in another, and could repeat its effects. To go on with "
+            f"that batch and run only what is new or unfinished, add --batch {shlex.quote(found[1])}. "
+            "To run every row anew, add --batch NEW-NAME."
         )
     return name
 
@@ -139,6 +154,11 @@ async def _drive(batch: Batch, name: str, tally: Tally, quiet: bool) -> int:
         code = tally.exit_code
     except asyncio.CancelledError:
         code = INTERRUPTED
+    if batch.kept:
+        _warn(
+            f"The new prompt was not used for {words.count(batch.kept, 'row')} that had already acted, "
+            "or asked to, under an earlier one."
+        )
     if old:
         output.tell(
             f"{words.count(old, 'row')} had ended before, and did not run again. "
@@ -153,7 +173,7 @@ async def _drive(batch: Batch, name: str, tally: Tally, quiet: bool) -> int:
         more = ", with a higher limit" if tally.counts["not started"] or tally.counts["limit"] else ""
         output.tell(
             f"{first}To go on, give this command again{more}. "
-            f"If you change the rows or the agent, add --batch {shlex.quote(name)}."
+            f"If you change the rows, the prompt or the agent, add --batch {shlex.quote(name)}."
         )
     return code
 

@@ -42,7 +42,7 @@ class Interrupt(Exception):
 
 async def ask(request: Request) -> Decision | None:
     """None leaves the request open."""
-    if request.reviewer not in (None, keyboard.user()):
+    if not keyboard.is_reviewer(request):
         return None
     output.tell_lines([[], *requests.describe(request), [Span("│", "yellow")], *_choices(request)])
     try:

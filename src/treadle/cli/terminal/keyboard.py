@@ -9,6 +9,7 @@ from typing import Any
 from treadle.cli.terminal import output
 from treadle.cli.terminal.output import undoing
 from treadle.core.errors import ConfigError
+from treadle.core.outcomes import Request
 from treadle.runtime.prompts import LARGEST_FILE
 from treadle.util.text import decode
 from treadle.util.threads import in_thread
@@ -32,6 +33,11 @@ def user() -> str:
         return getuser()
     except (OSError, KeyError):
         return ""
+
+
+def is_reviewer(request: Request) -> bool:
+    """False if it was escalated to someone else."""
+    return not request.reviewer or request.reviewer.lower() == user().lower()
 
 
 async def text_of(argument: str) -> str:

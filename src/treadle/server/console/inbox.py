@@ -163,7 +163,7 @@ def _verb(name: str) -> Verb:
 
 async def _delay(ctx: PageContext, run: str) -> str:
     """The name of the notice, if a decision will not be acted on now."""
-    agent = (await ctx.operations.root_of(run)).agent
+    agent = await ctx.operations.agent_of(run)
     if not await ctx.operations.is_served(agent):
         return "recorded"
     return "held" if agent in await ctx.operations.paused() else ""
