@@ -57,8 +57,8 @@ def connect(path: Path | None) -> SQLiteConnection:
         connection.run(_SMALL_CACHE)
         connection.run("PRAGMA journal_size_limit = 8000000")
         if found == 0:
-            # Each table and index takes a page, and a commit logs whole ones.
-            connection.run("PRAGMA page_size = 2048")
+            # Each table and index takes a page, a commit logs whole ones, and rows fill small ones better.
+            connection.run("PRAGMA page_size = 1024")
             connection.run("PRAGMA auto_vacuum = INCREMENTAL")
         if "mode=rw" in target and connection.run("PRAGMA journal_mode = WAL") != [("wal",)]:
             raise StoreError(f"The store {path} is on a file system with no shared memory. Use a local disk.")

@@ -194,10 +194,13 @@ class _Upload(aiohttp.Payload):
         return self._content.decode(encoding, errors)
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        self.started, transport = True, cast(StreamWriter, writer).transport
+        self.started, stream = True, cast(StreamWriter, writer)
+        transport = stream.transport
         try:
-            async with asyncio.timeout(self._seconds):
-                await writer.write(self._content)
+            await stream.write(self._content, drain=False)
+            if stream.protocol.writing_paused:  # most bodies go at once, and need no timer
+                async with asyncio.timeout(self._seconds):
+                    await stream.drain()
         except (TimeoutError, asyncio.CancelledError):
             if transport:
                 transport.abort()  # closing it would wait for the server to read the rest
