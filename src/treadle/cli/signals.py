@@ -13,7 +13,7 @@ from typing import Any, ParamSpec
 
 from treadle.cli import INTERRUPTED
 from treadle.cli.terminal import output
-from treadle.util import tasks
+from treadle.util import loops, tasks
 from treadle.util.signals import handling
 
 P = ParamSpec("P")
@@ -39,7 +39,7 @@ def in_loop(command: Callable[P, Coroutine[Any, Any, int | None]]) -> Callable[P
                     if task.cancelling():
                         tasks.after(1.0, lambda: os._exit(INTERRUPTED))  # a tool's own thread may never end
 
-        if code := tasks.run(main()):
+        if code := loops.run_once(main()):
             sys.exit(code)
 
     return run

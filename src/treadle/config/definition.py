@@ -23,8 +23,9 @@ from treadle.core.state import INCLUDE
 from treadle.tools.mcp import launch_of, servers_in
 from treadle.tools.protected import DEFINES, Pattern, ProtectedFiles, git_settings
 from treadle.tools.python import imports
-from treadle.tools.python.modules import PACKAGE, is_installed, is_loaded
+from treadle.tools.python.modules import is_installed, is_loaded
 from treadle.tools.python.signature import unwrap
+from treadle.util.paths import PACKAGE
 from treadle.util.text import listed
 
 _SCRIPTS = (".py", ".sh", ".bash", ".js", ".mjs", ".cjs", ".ts", ".mts", ".rb", ".pl", ".php", ".jar")

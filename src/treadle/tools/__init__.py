@@ -1,1 +1,4 @@
-"""Where tools come from: `python/`, `builtin/`, `skills/` and `mcp/`. The files here are what they share."""
+"""Where tools come from: `python/`, `builtin/`, `skills/` and `mcp/`.
+
+`sandbox/` confines their commands, and `code/` runs scripts that call them. They share the files here.
+"""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
 from importlib.machinery import PathFinder
+from os.path import realpath
 from pathlib import Path
 
 Pattern = tuple[Path, Callable[[Path], bool]]  # a folder, and which of its entries are meant
@@ -37,24 +38,24 @@ class ProtectedFiles:
     ) -> None:
         self._paths, self._environment = paths, set(environment)
         self._search, self._patterns = set(search), list(patterns)
-        self._real_search = {_key(_real(folder)) for folder in self._search}
+        self._real_search = {_key(realpath(folder)) for folder in self._search}
         self._is_library = cache(_is_library)
         split = {os.path.split(module): reason for module, reason in modules.items()}
-        real = {folder: _key(_real(folder)) for folder in {folder for folder, _ in split}}
+        real = {folder: _key(realpath(folder)) for folder in {folder for folder, _ in split}}
         self._modules = {(real[folder], name.casefold()): reason for (folder, name), reason in split.items()}
         self._folders = {*real, *map(str, self._search)}
 
     def reason(self, path: Path, *, environment: bool = True) -> str | None:
         """Why this path is protected, if it is."""
-        real = _real(path)
-        if environment and any(_within(real, _real(folder)) for folder in self._environment):
+        real = realpath(path)
+        if environment and any(_within(real, realpath(folder)) for folder in self._environment):
             return "it is in the Python environment that runs Treadle"
         key, linked = _key(real), _has_links(real)
         for target, reason in self._targets.items():
             if key.startswith(_key(target)) or (linked and _same_file(real, target)):
                 return reason
         folder = _key(os.path.dirname(real))
-        if any(folder == _key(_real(served)) and fits(Path(real)) for served, fits in self._patterns):
+        if any(folder == _key(realpath(served)) and fits(Path(real)) for served, fits in self._patterns):
             return DEFINES
         return self._module_reason(real)
 
@@ -69,7 +70,7 @@ class ProtectedFiles:
     @cached_property
     def _targets(self) -> dict[str, str]:
         """A module that has only one name is known by that name, and need not be listed."""
-        real = cache(_real)
+        real = cache(realpath)
         linked = [
             (file, reason)
             for file, reason in self._module_files()
@@ -79,12 +80,12 @@ class ProtectedFiles:
         ]
         targets: dict[str, str] = {}
         for path, reason in [(str(path), reason) for path, reason in self._named().items()] + linked:
-            targets.setdefault(_real(path), reason)
+            targets.setdefault(realpath(path), reason)
         return targets
 
     def _module_files(self) -> Iterator[tuple[str, str]]:
         for folder in sorted(self._folders):
-            real, entries = _real(folder), _entries(folder)
+            real, entries = realpath(folder), _entries(folder)
             packages = [each.name for each in entries if self._meant(real, each.name)]
             for below in ("", *packages):
                 for part in (below, os.path.join(below, "__pycache__")):
@@ -125,7 +126,7 @@ def git_settings(workspace: Path) -> dict[Path, str]:
         for written in _HOOKS_PATH.findall((git / "config").read_text(errors="replace")):
             hooks = Path(os.path.normpath(top / os.path.expanduser(written)))
             found.append(hooks.parent if hooks.name == "_" else hooks)  # husky's run the scripts above them
-    inside = [each for each in found if workspace in (*each.parents, *Path(_real(each)).parents)]
+    inside = [each for each in found if workspace in (*each.parents, *Path(realpath(each)).parents)]
     return dict.fromkeys(inside, "it tells git what to run")
 
 
@@ -149,10 +150,6 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     with suppress(OSError):
         return list(os.scandir(folder))
     return []
-
-
-def _real(path: str | Path) -> str:
-    return os.path.realpath(path)
 
 
 def _key(path: str) -> str:

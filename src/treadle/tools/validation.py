@@ -23,8 +23,7 @@ import msgspec
 
 from treadle.core.errors import ConfigError, ToolError
 from treadle.core.truncation import shorten
-from treadle.tools.schemas import compact
-from treadle.util.json_schema import Schema, map_children
+from treadle.util.json_schema import Schema, compact, map_children, resolved
 from treadle.util.text import suggest
 
 T = TypeVar("T")
@@ -102,8 +101,7 @@ def _unknown_fields(value: Any, node: Any, root: Schema, path: tuple[str | int, 
     """A message for each key of `value` that is no field of its type."""
     if not isinstance(value, dict | list) or not isinstance(node, dict):
         return
-    if "$ref" in node:
-        node = root["$defs"][node["$ref"].rpartition("/")[2]]
+    node = resolved(node, root)
     if "anyOf" in node:
         kind = "object" if isinstance(value, dict) else "array"
         fitting = [each for each in node["anyOf"] if each.get("type", kind) == kind and "enum" not in each]

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of agents: text, files, threads and paths."""
+"""What several layers share: text, files, threads, signals and subprocesses."""

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from treadle.util.process import run_command
 
-SECONDS = 30.0
-LONGEST = 16_000  # bytes; the start and the end of a longer diff are kept
+_SECONDS = 30.0
+_LONGEST = 16_000  # bytes; the start and the end of a longer diff are kept
 
 # `rev-parse` reads the repository's settings, but runs nothing that they name.
 _ASK = 'GIT_CEILING_DIRECTORIES="${WORKSPACE%/*}" git -C "$WORKSPACE" rev-parse'
@@ -61,4 +61,4 @@ async def changes(workspace: Path, base: str) -> str:
 async def _run(script: str, workspace: Path, **variables: str) -> tuple[int, str]:
     with tempfile.TemporaryDirectory(prefix="treadle-git-") as folder:
         env = {"WORKSPACE": os.fspath(workspace), **variables}
-        return await run_command(f'unset "${{!GIT_@}}"\n{script}', folder, SECONDS, env=env, limit=LONGEST)
+        return await run_command(f'unset "${{!GIT_@}}"\n{script}', folder, _SECONDS, env=env, limit=_LONGEST)

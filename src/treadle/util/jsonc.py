@@ -12,7 +12,7 @@ _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[\u00a0\u200b\
 _LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[}}\]])")
 
 
-class Object(dict[str, Any]):
+class _Object(dict[str, Any]):
     """A JSON object that remembers which keys it was given twice."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
@@ -34,7 +34,7 @@ def parse(text: str, where: object, example: str = "{…}") -> Any:
     if not text.strip():
         raise ConfigError(f"{where}: the file is empty. It should hold {example}.")
     try:
-        return json.loads(text, object_pairs_hook=Object, strict=False)
+        return json.loads(text, object_pairs_hook=_Object, strict=False)
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
         fix = _fix(problem, text[error.pos : error.pos + 1])

@@ -1,4 +1,4 @@
-"""Event loops that outlast one call from sync code, so that what a tool opened in one works in the next."""
+"""Run async work from sync code. `asyncio.run` would wait for ever for a task or thread that does not end."""
 
 import asyncio
 import atexit
@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from treadle.util import tasks
+from treadle.util.threads import DaemonExecutor
 
 T = TypeVar("T")
 
@@ -17,8 +18,17 @@ _idle: list[asyncio.Runner] = []  # each list operation is atomic, so there is n
 _last = threading.local()
 
 
+def run_once(work: Coroutine[Any, Any, T]) -> T:
+    """On a new loop, which is then closed."""
+    runner = _new_runner()
+    try:
+        return runner.run(work)
+    finally:
+        _close(runner)
+
+
 def run(work: Coroutine[Any, Any, T]) -> T:
-    """Calls that follow one another share a loop, from any thread. It stands still between them."""
+    """Calls that follow one another share a loop, so that what a tool opened in one works in the next."""
     runner = _last.runner = _take()
     reusable = False
     try:
@@ -29,10 +39,10 @@ def run(work: Coroutine[Any, Any, T]) -> T:
         reusable = True
         raise
     finally:
-        if reusable and not any(map(tasks.is_left, asyncio.all_tasks(runner.get_loop()))):
+        if reusable and not _has_left_a_task(runner):
             _idle.append(runner)
         else:
-            tasks.close(runner)
+            _close(runner)
 
 
 def _take() -> asyncio.Runner:
@@ -43,7 +53,27 @@ def _take() -> asyncio.Runner:
         return runner
     with suppress(IndexError):
         return _idle.pop()
-    return tasks.new_runner()
+    return _new_runner()
+
+
+def _new_runner() -> asyncio.Runner:
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # so it is not tied to this thread
+    runner.get_loop().set_default_executor(DaemonExecutor())
+    return runner
+
+
+def _close(runner: asyncio.Runner) -> None:
+    loop = runner.get_loop()
+    if running := asyncio.all_tasks(loop):
+        loop.run_until_complete(tasks.stop(running))
+    if _has_left_a_task(runner):
+        threading.Thread(target=runner.close, name="treadle-left-behind", daemon=True).start()
+    else:
+        runner.close()
+
+
+def _has_left_a_task(runner: asyncio.Runner) -> bool:
+    return any(map(tasks.is_left, asyncio.all_tasks(runner.get_loop())))
 
 
 @atexit.register
@@ -51,7 +81,7 @@ def _close_idle() -> None:
     while _idle:
         # From Python 3.12 no thread can start now, and closing asks for one once all else is done.
         with suppress(RuntimeError):
-            tasks.close(_idle.pop())
+            _close(_idle.pop())
 
 
 def _leave_to_the_parent() -> None:

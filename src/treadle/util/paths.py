@@ -1,6 +1,8 @@
-"""Where Treadle keeps the user's files."""
+"""Where Treadle is installed, and where it keeps the user's files."""
 
 from pathlib import Path
+
+PACKAGE = str(Path(__file__).parents[1])
 
 
 def data_dir() -> Path:

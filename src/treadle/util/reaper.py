@@ -29,7 +29,7 @@ def exit_code(returncode: int) -> int:
     return returncode if returncode >= 0 else 128 - returncode
 
 
-def main(parent_pipe: int, argv: list[str]) -> int:
+def _main(parent_pipe: int, argv: list[str]) -> int:
     stop, childless = threading.Event(), threading.Event()
     code = 128 + signal.SIGKILL
 
@@ -91,4 +91,4 @@ def _signal_all(group: int, number: int) -> None:
 
 
 if __name__ == "__main__":
-    os._exit(main(int(sys.argv[1]), sys.argv[2:]))
+    os._exit(_main(int(sys.argv[1]), sys.argv[2:]))

@@ -8,11 +8,11 @@ import contextvars
 import inspect
 import logging
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, TypeVar
 
-from treadle.util.threads import DaemonExecutor, in_thread
+from treadle.util.threads import in_thread
 
 T = TypeVar("T")
 
@@ -155,31 +155,6 @@ class Deadline:
         self.expired = True
         task.cancel()
         self._timer = self._loop.call_later(GRACE, self._overdue)
-
-
-def run(work: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.run`, which would wait for ever for a task or a thread that does not end."""
-    runner = new_runner()
-    try:
-        return runner.run(work)
-    finally:
-        close(runner)
-
-
-def new_runner() -> asyncio.Runner:
-    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # so it is not tied to this thread
-    runner.get_loop().set_default_executor(DaemonExecutor())
-    return runner
-
-
-def close(runner: asyncio.Runner) -> None:
-    loop = runner.get_loop()
-    if tasks := asyncio.all_tasks(loop):
-        loop.run_until_complete(stop(tasks))
-    if any(map(is_left, asyncio.all_tasks(loop))):
-        threading.Thread(target=runner.close, name="treadle-left-behind", daemon=True).start()
-    else:
-        runner.close()
 
 
 def after(seconds: float, action: Callable[[], object]) -> threading.Timer:

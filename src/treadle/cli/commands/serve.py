@@ -94,9 +94,9 @@ def _service(agents: tuple[str, ...], tokens: Path | None, **options: Any) -> "S
 
 
 def _run(service: Coroutine[Any, Any, None]) -> None:
-    from treadle.util import tasks
+    from treadle.util import loops, tasks
 
-    tasks.run(service)
+    loops.run_once(service)
     # Python waits for the engine's threads as it exits, and they wait for a lost database for ever.
     tasks.after(10, lambda: os._exit(0))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle.models.wires.wire import Json
-from treadle.util.json_schema import map_children
+from treadle.util.json_schema import map_children, resolved
 
 _DEFINITIONS = ("$defs", "definitions")
 _UNIONS = ("anyOf", "oneOf", "allOf")
@@ -39,7 +39,7 @@ def parameters(schema: Json) -> Json:
 
 def rooted(schema: Json) -> Json | None:
     """An output schema with an object at its root, if it describes one."""
-    root = {**_resolved(schema, schema), **{key: schema[key] for key in _DEFINITIONS if key in schema}}
+    root = {**resolved(schema, schema), **{key: schema[key] for key in _DEFINITIONS if key in schema}}
     if root.get("type") != "object" or any(key in root for key in _UNIONS):
         return None
     return _mapped({key: value for key, value in root.items() if key != "$schema"}, _with_items)
@@ -59,7 +59,7 @@ def is_recursive(schema: Json) -> bool:
     def targets(node: Json) -> set[str]:
         return {str(each["$ref"]) for each in _nodes(node) if "$ref" in each}
 
-    leads = {name: targets(_resolved({"$ref": name}, schema)) for name in targets(schema)}
+    leads = {name: targets(resolved({"$ref": name}, schema)) for name in targets(schema)}
     while ends := {name for name, onward in leads.items() if not onward and name != "#"}:
         leads = {name: onward - ends for name, onward in leads.items() if name not in ends}
     return bool(leads)
@@ -144,21 +144,10 @@ def _mapped(schema: Json, change: Callable[[Json], Json]) -> Json:
     return change(map_children(schema, lambda child: _mapped(child, change)))
 
 
-def _resolved(node: Json, root: Json) -> Json:
-    reference = node.get("$ref")
-    if not isinstance(reference, str) or not reference.startswith("#/"):
-        return node
-    found: Any = root
-    for step in reference[2:].split("/"):
-        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
-    rest = {key: value for key, value in node.items() if key != "$ref"}
-    return {**found, **rest} if isinstance(found, dict) else rest
-
-
 def _flat(node: Json, root: Json, seen: tuple[object, ...]) -> Json:
     """One object with the properties of every branch, and what all of them require."""
     if "$ref" in node:
-        seen, node = (*seen, node["$ref"]), {} if node["$ref"] in seen else _resolved(node, root)
+        seen, node = (*seen, node["$ref"]), {} if node["$ref"] in seen else resolved(node, root)
     properties: Json = dict(node.get("properties") or {})
     required = _required(node)
     flat = {key: value for key, value in node.items() if key not in (*_NOT_AT_ROOT, "required")}

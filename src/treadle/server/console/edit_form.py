@@ -10,6 +10,7 @@ from treadle.core import edits
 from treadle.core.errors import ConfigError
 from treadle.core.outcomes import Decision, Request
 from treadle.util import words
+from treadle.util.json_schema import resolved
 
 Kind = Literal["text", "number", "choice", "json"]
 
@@ -84,8 +85,7 @@ def _resolved(parameter: object, schema: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(options := found.get("anyOf"), list):
         others = [each for each in options if each != {"type": "null"}]
         found = _mapping(others[0]) | found if len(others) == 1 else found
-    name = str(found.get("$ref", "")).removeprefix("#/$defs/")
-    return _mapping(_mapping(schema.get("$defs")).get(name)) | found
+    return resolved(found, dict(schema))
 
 
 def _mapping(value: object) -> dict[str, Any]:

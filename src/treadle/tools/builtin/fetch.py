@@ -10,7 +10,6 @@ from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Any
 
 import aiohttp
-from aiohttp.abc import AbstractResolver, ResolveResult
 from msgspec.structs import replace
 from w3lib import encoding as web_encoding
 from yarl import URL
@@ -106,7 +105,7 @@ class Fetch:
                 raise PermissionError
             return socket.socket(*info[:3])
 
-        connector = aiohttp.TCPConnector(resolver=_Resolver(), socket_factory=checked_socket)
+        connector = aiohttp.TCPConnector(resolver=aiohttp.ThreadedResolver(), socket_factory=checked_socket)
         try:
             async with (
                 aiohttp.ClientSession(connector=connector, headers=_HEADERS) as session,
@@ -151,22 +150,6 @@ class Fetch:
         if whole:
             return text
         return (f"{text}\n[Cut at {self.max_bytes:,} bytes.]" if cut else text or "(no text)") + note
-
-
-class _Resolver(AbstractResolver):
-    """The system's resolver, in a thread that cannot hold up an exit."""
-
-    async def resolve(
-        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
-    ) -> list[ResolveResult]:
-        infos = await in_thread(lambda: socket.getaddrinfo(host, port, family, socket.SOCK_STREAM))
-        return [
-            ResolveResult(hostname=host, host=str(peer[0]), port=port, family=kind, proto=proto, flags=0)
-            for kind, _, proto, _, peer in infos
-        ]
-
-    async def close(self) -> None:
-        pass
 
 
 def _parse(text: str, base: URL | None = None) -> URL:

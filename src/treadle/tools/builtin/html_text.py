@@ -11,19 +11,8 @@ from urllib.parse import urljoin
 
 _UNREAD = {"script", "style", "template", "svg", "iframe", "nav", "select"}
 _PARAGRAPHS = {
-    "p",
-    "title",
-    "table",
-    "ul",
-    "ol",
-    "dl",
-    "blockquote",
-    "section",
-    "article",
-    "main",
-    "hr",
-    "pre",
-}
+    "p", "title", "table", "ul", "ol", "dl", "blockquote", "section", "article", "main", "hr", "pre",
+}  # fmt: skip
 _LINES = {"div", "br", "tr", "li", "dt", "dd", "header", "footer", "aside", "form", "figure", "summary"}
 _HEADINGS = {f"h{level}": "#" * level + " " for level in range(1, 7)}
 

@@ -13,6 +13,7 @@ from treadle.core.ports.tool import Tool
 from treadle.core.scripts import is_callable, is_script
 from treadle.core.state import RUN_CODE
 from treadle.tools.code.prelude import IMPORTED
+from treadle.util.json_schema import resolved
 from treadle.util.text import listed
 
 _LEAD = f"In {RUN_CODE}: async def "
@@ -24,16 +25,16 @@ _LONGEST = 600  # characters of it
 def functions(specs: Iterable[ToolSpec]) -> dict[str, ToolSpec]:
     """By the name that a script calls each."""
     by_name = {spec.name: spec for spec in specs if is_callable(spec)}
-    names = identifiers(by_name, (*vars(builtins), *IMPORTED))
+    names = _identifiers(by_name, (*vars(builtins), *IMPORTED))
     return {function: by_name[name] for function, name in names.items()}
 
 
 def parameters(spec: ToolSpec) -> dict[str, str]:
     """A tool's parameters in order, by the name that a script gives each."""
-    return identifiers(spec.parameters.get("properties", {}))
+    return _identifiers(spec.parameters.get("properties", {}))
 
 
-def identifiers(names: Iterable[str], reserved: Iterable[str] = ()) -> dict[str, str]:
+def _identifiers(names: Iterable[str], reserved: Iterable[str] = ()) -> dict[str, str]:
     """Each name under one that Python takes: `get-user` is `get_user`, and `from` is `from_`."""
     names, reserved = list(names), set(reserved)
     taken, found = {*names, *reserved}, {}
@@ -77,11 +78,7 @@ def _type(schema: Any, root: dict[str, Any], depth: int) -> str:
     """As an annotation, with an object's fields written like a dict."""
     if not isinstance(schema, dict) or depth < -1:
         return "Any"
-    if isinstance(reference := schema.get("$ref"), str):
-        known = root.get("$defs")
-        schema = known.get(reference.rpartition("/")[2]) if isinstance(known, dict) else None
-        if not isinstance(schema, dict):
-            return "Any"
+    schema = resolved(schema, root)
     if isinstance(choices := schema.get("anyOf") or schema.get("oneOf"), list):
         return " | ".join(dict.fromkeys(_type(each, root, depth - 1) for each in choices))
     if depth > 0 and isinstance(values := schema.get("enum"), list):

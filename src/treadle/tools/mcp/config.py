@@ -19,7 +19,7 @@ from treadle.util.paths import plugin_root
 from treadle.util.text import decode, suggest
 
 Keys = tuple[str, ...]
-Locate = Callable[[Keys], str]
+_Locate = Callable[[Keys], str]
 
 _SECTIONS: tuple[Keys, ...] = (("mcpServers",), ("servers",), ("mcp", "servers"), ("mcp.servers",))
 _URL_KEYS = ("url", "serverUrl", "httpUrl")
@@ -82,7 +82,7 @@ def _project(path: Path) -> Path | None:
 
 
 def _servers(
-    data: Any, locate: Locate, file: Path | None, folder: Path | None, skipped: list[str]
+    data: Any, locate: _Locate, file: Path | None, folder: Path | None, skipped: list[str]
 ) -> list[ServerConfig]:
     if not isinstance(data, Mapping):
         raise ConfigError(f"{locate(())}: an MCP config is an object, like {_EXAMPLE}.")
@@ -111,7 +111,7 @@ def _servers(
     return servers
 
 
-def _sections(data: Mapping[str, Any], locate: Locate) -> list[Keys]:
+def _sections(data: Mapping[str, Any], locate: _Locate) -> list[Keys]:
     """Where servers are listed. Of two with one name, the later wins."""
     here = ("projects", Path.cwd().as_posix(), "mcpServers")  # where `claude mcp add` writes
     usual = [keys for keys in _SECTIONS if _lookup(data, keys) is not None][:1]
@@ -130,7 +130,7 @@ def _is_server(entry: Any) -> bool:
     return isinstance(entry, Mapping) and any(key in entry for key in ("command", *_URL_KEYS))
 
 
-def _entries(section: Any, keys: Keys, locate: Locate) -> Iterator["_Entry"]:
+def _entries(section: Any, keys: Keys, locate: _Locate) -> Iterator["_Entry"]:
     if isinstance(section, Mapping):
         for name in getattr(section, "repeated", ()):
             raise ConfigError(f"{locate((*keys, name, name))}: two servers are named '{name}'. Rename one.")
@@ -185,7 +185,7 @@ def _normalised(word: object) -> str:
 class _Entry:
     """One server's settings. Keys that only another client knows are ignored."""
 
-    def __init__(self, name: str, fields: Any, keys: Keys, locate: Locate) -> None:
+    def __init__(self, name: str, fields: Any, keys: Keys, locate: _Locate) -> None:
         self.name, self.keys, self.locate = name, keys, locate
         if not isinstance(fields, Mapping):
             raise self.error("", 'must be an object with a "command" or a "url".')

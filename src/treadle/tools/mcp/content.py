@@ -47,9 +47,8 @@ def _repeats(data: object, content: tuple[Content, ...]) -> bool:
         return True
     if not (content and isinstance(data, dict) and list(data) in (["result"], ["content"])):
         return False
-    [value] = (
-        data.values()
-    )  # the official SDKs wrap a plain value so, and send a list as a block for each item
+    # The official SDKs wrap a plain value so, and send a list as a block for each item.
+    [value] = data.values()
     items = value if isinstance(value, list) else [value]
     one_each = len(items) == len(content) and all(map(_says, content, items))
     return one_each or any(_says(part, value) for part in content)

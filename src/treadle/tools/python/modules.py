@@ -11,9 +11,9 @@ from pathlib import Path
 from types import FrameType, ModuleType
 
 from treadle.core.errors import ConfigError, describe_error
+from treadle.util.paths import PACKAGE
 from treadle.util.text import decode
 
-PACKAGE = str(Path(__file__).parents[2])
 _LIBRARIES = tuple(os.path.join(each, "") for each in (PACKAGE, os.path.dirname(os.__file__)))
 
 _lock = threading.RLock()  # `sys.path` and `sys.modules` belong to the whole process

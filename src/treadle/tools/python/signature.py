@@ -1,6 +1,8 @@
 """A function's parameters and docstring, as a schema and a check of arguments."""
 
+import ast
 import inspect
+import linecache
 import re
 import sys
 from collections.abc import Callable
@@ -13,7 +15,6 @@ import msgspec
 from treadle.core.errors import ConfigError, ToolError
 from treadle.core.ports.tool import Arguments, Context
 from treadle.core.truncation import shorten
-from treadle.tools.python.type_checking import imported_for_types
 from treadle.tools.validation import Validator, validator_for
 from treadle.util.json_schema import Schema
 from treadle.util.text import suggest
@@ -142,10 +143,24 @@ def _evaluated(holder: object, names: dict[str, Any], local: dict[str, Any]) -> 
     except NameError as error:
         name = error.name or ""
         # A notebook's cell has no source to read.
-        found = imported_for_types(name, names) or ({name: Context} if name == "Context" else {})
+        found = _imported_for_types(name, names) or ({name: Context} if name == "Context" else {})
         if not found or name in local:
             raise
     return _evaluated(holder, names, local | found)
+
+
+def _imported_for_types(name: str, module: dict[str, Any]) -> dict[str, Any]:
+    """Runs the imports under `if TYPE_CHECKING` that bind `name`. The others may be slow or circular."""
+    file = str(module.get("__file__", ""))
+    linecache.checkcache(file)
+    found = {key: module.get(key) for key in ("__name__", "__package__", "__spec__")}
+    for block in ast.walk(ast.parse("".join(linecache.getlines(file, module)))):
+        if isinstance(block, ast.If) and "TYPE_CHECKING" in ast.unparse(block.test):
+            for node in (each for each in block.body if isinstance(each, ast.Import | ast.ImportFrom)):
+                node.names = [each for each in node.names if (each.asname or each.name).split(".")[0] == name]
+                if node.names:
+                    exec(compile(ast.Module([node], []), file, "exec"), found)
+    return {name: found[name]} if name in found else {}
 
 
 def _enclosing(inner: Any) -> dict[str, Any]:

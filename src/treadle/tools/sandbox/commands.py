@@ -11,7 +11,7 @@ from treadle.core.errors import ConfigError, ToolError
 from treadle.core.ports.tool import Site
 from treadle.tools.sandbox.mounts import mount_options
 from treadle.tools.sandbox.snapshot import Snapshot
-from treadle.util.process import NOT_STARTED, Capture, run_command
+from treadle.util.process import MOST_OUTPUT, NOT_STARTED, Capture, run_command
 from treadle.util.threads import in_thread, preload
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Command:
         self,
         timeout: float | None,
         stdin: bytes | None = None,
-        limit: int = 1_000_000,
+        limit: int = MOST_OUTPUT,
         copy: Capture | None = None,
     ) -> tuple[int, str]:
         try:
@@ -115,7 +115,7 @@ async def run(
     readable: Sequence[Path] = (),
     stdin: bytes | None = None,
     env: Mapping[str, str] | None = None,
-    limit: int = 1_000_000,
+    limit: int = MOST_OUTPUT,
 ) -> tuple[int, str]:
     """As `run_command`, with the sandbox's notes after the output."""
     try:

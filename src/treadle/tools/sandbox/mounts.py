@@ -8,8 +8,8 @@ from pathlib import Path
 
 from treadle.core.ports.tool import Site
 from treadle.core.sandbox import Sandbox
-from treadle.tools.python.modules import PACKAGE
 from treadle.tools.sandbox.snapshot import links_to
+from treadle.util.paths import PACKAGE
 
 _PRIVATE = ("/tmp", "/run")  # where other programs keep their sockets
 

@@ -11,7 +11,7 @@ import socket
 import sys
 
 
-def main(words: list[str]) -> None:
+def _main(words: list[str]) -> None:
     descriptors = [os.open(f"/proc/self/ns/{kind}", os.O_RDONLY) for kind in ("user", "net")]
     for address, port in zip(words[::2], words[1::2], strict=True):
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -20,4 +20,4 @@ def main(words: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    _main(sys.argv[1:])

@@ -24,8 +24,8 @@ from treadle.tools.sandbox.snapshot import Snapshot
 from treadle.util import tasks
 from treadle.util.threads import in_thread
 
-MOST_CONNECTIONS = 128  # at once; the rest wait their turn
-MOST_RECORDED = 20  # different refusals, each time that a run starts or resumes
+_MOST_CONNECTIONS = 128  # at once; the rest wait their turn
+_MOST_RECORDED = 20  # different refusals, each time that a run starts or resumes
 _MOST_TOLD = 5  # with one result
 _PROXY_PORT = 31280
 _BUNDLE = Path("/run/treadle/authorities.pem")
@@ -45,7 +45,7 @@ class Network:
         self._variables: dict[str, str] = {}
         self._recorded: set[str] = set()
         self._untold: dict[str, None] = {}
-        self._starting, self._places = asyncio.Lock(), asyncio.Semaphore(MOST_CONNECTIONS)
+        self._starting, self._slots = asyncio.Lock(), asyncio.Semaphore(_MOST_CONNECTIONS)
         self._tasks: set[asyncio.Task[None]] = set()
         self._held = ExitStack()
 
@@ -90,10 +90,10 @@ class Network:
         if len(self._untold) < _MOST_TOLD:
             self._untold[str(refusal)] = None
         if refusal.status == 403 and str(refusal) not in self._recorded:
-            if len(self._recorded) > MOST_RECORDED:
+            if len(self._recorded) > _MOST_RECORDED:
                 return
             self._recorded.add(str(refusal))
-            is_last = len(self._recorded) > MOST_RECORDED
+            is_last = len(self._recorded) > _MOST_RECORDED
             self._warn(
                 "The sandbox refused more connections, which are not listed." if is_last else str(refusal)
             )
@@ -122,7 +122,7 @@ class Network:
             except OSError:  # the process has no descriptor to spare
                 await asyncio.sleep(0.1)
                 continue
-            await self._places.acquire()
+            await self._slots.acquire()
             self._keep(asyncio.create_task(self._serve(connection, targets)))
 
     async def _serve(self, connection: socket.socket, targets: Sequence[Host]) -> None:
@@ -130,7 +130,7 @@ class Network:
             with suppress(ValueError, OSError):  # the client has gone already
                 await self._proxy.serve(await SocketStream.from_socket(connection), targets)
         finally:
-            self._places.release()
+            self._slots.release()
 
 
 def _forwarded(sandbox: Sandbox) -> dict[_Place, list[Host]]:

@@ -22,7 +22,7 @@ from treadle.tools.sandbox.tls import trusting_context
 from treadle.util.network import proxy_for
 from treadle.util.threads import in_thread
 
-CONNECT_TIME = 30.0  # seconds, in all
+_CONNECT_TIME = 30.0  # seconds, in all
 _ADDRESS_TIME = 8.0  # for each address, if there is another to try
 
 
@@ -40,7 +40,7 @@ def require_listed(network: Collection[Host], target: Host) -> None:
         raise Refused(target, "it is not in the `network` list")
 
 
-def may_connect(network: Collection[Host], target: Host, address: Address) -> bool:
+def _may_connect(network: Collection[Host], target: Host, address: Address) -> bool:
     """A private address must be listed, or belong to a name that is listed with no wildcard.
 
     Whoever owns a name can point it anywhere, so only `localhost` may lead to this machine's loopback.
@@ -60,7 +60,7 @@ async def connect(
     """
     require_listed(network, target)
     try:
-        async with asyncio.timeout(CONNECT_TIME):
+        async with asyncio.timeout(_CONNECT_TIME):
             # Loopback means this machine, and a credential for it may be in clear text.
             url = URL(f"{'http' if http else 'https'}://{target}")
             proxy = None if target.is_loopback else proxy_for(url)
@@ -95,7 +95,7 @@ async def _addresses(network: Collection[Host], target: Host) -> list[str]:
     """The name is looked up once, and only these are connected to, so a second answer changes nothing."""
     found = [target.name] if address_of(target.name) else await resolve(target.name)
     addresses = list(dict.fromkeys(filter(None, map(address_of, found))))
-    if not (allowed := [str(each) for each in addresses if may_connect(network, target, each)]):
+    if not (allowed := [str(each) for each in addresses if _may_connect(network, target, each)]):
         raise Refused(target, f"its address, {found[0]}, is private and is not in the `network` list")
     return allowed
 

@@ -20,8 +20,8 @@ from treadle.util.text import nearest, suggest
 
 Count = Annotated[int, Meta(ge=1)]
 
-MAX_MEDIA = 5_000_000  # bytes; providers refuse larger images
-MAX_WHOLE = 10_000_000  # characters that a script is given at once
+_MAX_MEDIA = 5_000_000  # bytes; providers refuse larger images
+_MAX_WHOLE = 10_000_000  # characters that a script is given at once
 _PAGE = 18_000  # characters; the loop shows a result of this size whole
 _MAX_LINE = 100_000
 _MAX_SKIP = 200_000_000  # characters before `offset`
@@ -76,8 +76,8 @@ def read(path: Path, name: str, offset: int, limit: int, stated: str) -> str | M
         head, size = file.read(8192), os.fstat(file.fileno()).st_size
         file.seek(0)
         if kind := media_type(head):
-            if size > MAX_MEDIA:
-                raise ToolError(f"{name} has {size:,} bytes, and the limit for {kind} is {MAX_MEDIA:,}.")
+            if size > _MAX_MEDIA:
+                raise ToolError(f"{name} has {size:,} bytes, and the limit for {kind} is {_MAX_MEDIA:,}.")
             return Media(kind, file.read(), path.name)
         encoding = _encoding(file, name, stated)
         with encoding.reader(file) as text:
@@ -94,11 +94,11 @@ def read_whole(path: Path, name: str, offset: int, limit: int | None, stated: st
     check_encoding(stated)
     with open_regular(path, name) as file, _encoding(file, name, stated).reader(file) as text:
         _skip(text, name, offset)
-        lines, room = [], MAX_WHOLE
-        for line in islice(iter(lambda: text.readline(room + 1), ""), limit and min(limit, MAX_WHOLE + 1)):
+        lines, room = [], _MAX_WHOLE
+        for line in islice(iter(lambda: text.readline(room + 1), ""), limit and min(limit, _MAX_WHOLE + 1)):
             if (room := room - len(line)) < 0:
                 raise ToolError(
-                    f"{name} has more than {MAX_WHOLE:,} characters. Read it in parts, by offset and limit."
+                    f"{name} has more than {_MAX_WHOLE:,} characters. Read it in parts, by offset and limit."
                 )
             lines.append(line)
     return "".join(lines)

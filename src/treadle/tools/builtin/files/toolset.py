@@ -27,8 +27,8 @@ from treadle.tools.builtin.files.reading import (
     read,
     read_whole,
 )
-from treadle.tools.python.modules import PACKAGE
 from treadle.tools.toolbox import StaticToolbox, builtin_tool
+from treadle.util.paths import PACKAGE
 from treadle.util.process import TIMED_OUT, run_command
 from treadle.util.text import listed
 from treadle.util.threads import in_thread

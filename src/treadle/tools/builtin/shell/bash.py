@@ -187,9 +187,8 @@ def _words(command: Node, parent: Node) -> list[Node]:
 
 def _misparsed_words(redirect: Node) -> list[Node]:
     closes = any(child.type in (">&-", "<&-") for child in redirect.children)
-    return redirect.children_by_field_name("destination")[
-        0 if closes else 1 :
-    ] + redirect.children_by_field_name("argument")
+    targets = redirect.children_by_field_name("destination")
+    return (targets if closes else targets[1:]) + redirect.children_by_field_name("argument")
 
 
 def _word(node: Node) -> Word:
