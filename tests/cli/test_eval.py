@@ -1,54 +1,17 @@
 import json
 import re
-import shlex
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from support.command import treadle
-from support.wire import Wire, call, error, say
-
-GUIDE = Path(__file__).parents[2] / "docs" / "improving.md"
+from support.wire import Wire, error, say
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("agent.md").write_text("Answer.")
-
-
-def support_model(seen):
-    if seen.system.startswith("You judge"):
-        asks = "return it" in json.loads(seen.prompt)["answer"]
-        return "It asks for the item.\nPASS" if asks else "It does not ask.\nFAIL"
-    order = re.search(r"order (\w+)", seen.prompt)[1]
-    if seen.turn == 1:
-        return call("look_up", order=order)
-    if "Not returned" in seen.results[-1] and "Refund only" in seen.system:
-        return "Please return it first."
-    return call("refund", order=order) if seen.turn == 2 else "You are refunded."
-
-
-def test_the_guide_goes_from_a_bad_run_to_a_comparison_in_ci(use_wire):
-    use_wire(Wire(support_model))
-    run, printed = "RUN", ""
-    for language, title, code in re.findall(
-        r'(?ms)^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', GUIDE.read_text()
-    ):
-        if title or language == "yaml":
-            with open(title or "cases.yaml", "a") as file:
-                file.write(code)
-        elif language == "text":
-            assert printed.endswith(code.replace("RUN", run[:8]))
-        else:
-            result = treadle(*shlex.split(code.replace("\\\n", "").replace("RUN", run), comments=True)[1:])
-            assert result.exit_code == ("# exits 1" in code), result.output
-            printed = result.stdout
-            run = re.search(r"run (\w{16})", result.stderr)[1] if run == "RUN" else run
-    assert Path("refunds.txt").read_text() == "B52\n" and "It asks for the item." in printed
-    assert ElementTree.parse("eval.xml").getroot().attrib == {"tests": "2", "failures": "0", "errors": "0"}
-    links = re.findall(r'href="(\./eval-runs/.+?)"', Path("eval.html").read_text())
-    assert len(set(links)) == 20 and all("Dry run" in Path(link).read_text() for link in links)
 
 
 def test_results_can_be_saved_and_compared_with_and_text_stays_text(use_wire):

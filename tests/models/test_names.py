@@ -13,7 +13,7 @@ from treadle.models.price_cache import look_up
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "src/treadle/cli/commands/init.py"]
-PAGES += [*ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")]
+PAGES += [*ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*/*.md")]
 LISTED = {
     "anthropic": {*get_args(get_args(Model)[0])} - {*DEPRECATED_MODELS},
     "openai": {*get_args(ChatModel)},
