@@ -107,7 +107,7 @@ async def test_a_lost_call_is_not_repeated_and_the_next_call_works(fault, wire, 
     def timeout(self, call):
         return 0.3 if call.tool in ("s__freeze", "s__mute") else None  # no other call races the clock
 
-    monkeypatch.setattr("treadle.runtime.effects.LiveEffects.timeout", timeout)
+    monkeypatch.setattr("treadle.runtime.live_effects.LiveEffects.timeout", timeout)
     wire.add(call(f"s__{fault}"), call("s__echo", x=1), "Done.")
     outcome = await agent(wire, plain(), "s__*").run("Go.", ask=person)
     assert isinstance(outcome, Done)

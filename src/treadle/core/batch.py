@@ -1,15 +1,15 @@
 """The calls of one reply: gate them all, ask people, run what may run (rules 9 and 10)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import assert_never
 
 from msgspec.structs import replace
 
 from treadle.core import budget, dry_run, edits, giving_up, scripts, waits
-from treadle.core.events import CallFinished
+from treadle.core.events import CallFinished, Decided, Event
 from treadle.core.messages import Status, Text
 from treadle.core.outcomes import RequestKind, Waiting
-from treadle.core.state import ASK_HUMAN, CallState, Script, State
+from treadle.core.state import ASK_HUMAN, GIVE_UP, CallState, Script, State, is_own
 from treadle.core.steps import Abandon, Append, Execute, Gate, Join, Step, Stop
 
 NEVER_STARTED = "This call never started, so it had no effects."
@@ -22,7 +22,10 @@ def advance(state: State) -> Step:
         slots.sort(key=lambda slot: not slot.inner)  # so that a script which is abandoned can tell of them
     if abandoned := [_abandoned(slot) for slot in slots if _is_abandoned(state, slot)]:
         return Abandon(abandoned)
-    ungated = [slot.call for slot in slots if slot.phase == "new" and slot.verdict is None]
+    opened = state.requests
+    hold_approved = any(request.kind == "approval" for request in opened)
+    due = ("due",) if hold_approved else ("due", "postponed")
+    ungated = [slot.call for slot in slots if slot.phase == "new" and slot.gating in due]
     if ungated and state.script is not None:  # calls join as others end, and replay must find the same order
         return Gate(ungated)
     for slot in slots:
@@ -35,10 +38,8 @@ def advance(state: State) -> Step:
             return edits.advance(slot, slot.edit)
         if slot.request is None and (kind := _needs(slot)) is not None:
             return waits.request_for(state, slot, kind)
-    opened = state.requests
     if opened and (expiry := waits.expiry(state)) is not None:
         return expiry
-    hold_approved = any(request.kind == "approval" for request in opened)
     ready = _ready(slots, hold_approved) if state.script is None else _ready_in(state.script, hold_approved)
     for slot in filter(waits.is_wait, ready):
         if (step := waits.advance(state, slot)) is not None:
@@ -57,13 +58,21 @@ def advance(state: State) -> Step:
     return waits.wait(state)
 
 
+def approvals_remain(state: State, mail: Sequence[Event]) -> bool:
+    """If so the other calls need not be gated again yet, which would cost a whole batch for each decision."""
+    decided = {each.request for each in mail if isinstance(each, Decided)}
+    return bool(decided) and any(
+        each.kind == "approval" and each.id not in decided for each in state.requests
+    )
+
+
 def _needs(slot: CallState) -> RequestKind | None:
     """What a person has to settle before this call may run."""
     if slot.phase == "lost":
         return None if slot.repeatable else "uncertain"
     if slot.phase != "new":
         return None
-    if slot.spec is not None and slot.spec.name == ASK_HUMAN and slot.spec.source == "treadle":
+    if is_own(slot.spec, ASK_HUMAN):
         return "question"
     if slot.doubtful:
         return "uncertain"
@@ -110,11 +119,11 @@ def _result_without_running(state: State, slot: CallState) -> CallFinished | Non
     def result(status: Status, text: str) -> CallFinished:
         return CallFinished(slot.call.id, (Text(text),), status)
 
-    if (ruling := slot.ruling) is not None and ruling.verdict == "deny":
+    if (ruling := slot.ruling) is not None and slot.verdict == "deny":
         return result(
             "denied", f"Denied by {ruling.by}. The call did not run. Do not try to get around this."
         )
-    if slot.phase == "new" and giving_up.is_give_up(slot.spec) and (advice := giving_up.too_soon(state)):
+    if slot.phase == "new" and is_own(slot.spec, GIVE_UP) and (advice := giving_up.too_soon(state)):
         return result("error", advice)
     if (instead := dry_run.result(slot)) is not None:
         return instead

@@ -93,8 +93,13 @@ def limited(state: State, reason: str) -> Stop:
         return Stop(Limited(reason, f"The agent's {reason} was reached. Resume the run once there is room."))
     if state.budget.capped or limit is None:
         return Stop(Limited(reason, f"The {reason} limit that it shares with other runs was reached."))
-    detail = f"The limit of {_amount(reason, limit)} was reached. Resume with a higher limit to go on."
-    return Stop(Limited(reason, detail))
+    detail = f"The limit of {_amount(reason, limit)} was reached."
+    if rest := left(state)[reason]:
+        used = _amount(reason, limit - rest)
+        detail = (
+            f"After {used}, too little was left of the limit of {_amount(reason, limit)} for another turn."
+        )
+    return Stop(Limited(reason, f"{detail} Resume with a higher limit to go on."))
 
 
 def describe(amounts: dict[str, float]) -> str:

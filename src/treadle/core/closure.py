@@ -129,11 +129,13 @@ def _cause(end: e.Event, state: State, request: Request, canceller: str) -> Clos
     how: How = "withdrawn"
     by = ""
     match end:
-        case e.Gated(verdict="allow", cause="person") if request.tool not in state.granted and state.grants:
-            given = [each.by for each in state.grants if each.spec.name == request.tool]
+        case e.Gated(verdict="allow", cause="person") if (
+            request.tool not in state.grants.tools and state.grants.rules
+        ):
+            given = [each.by for each in state.grants.rules if each.spec.name == request.tool]
             how, by, why = "covered", given[-1] if given else "", f"The call is allowed by {end.by}."
         case e.Gated(verdict="allow", cause="person"):
-            how, by = "covered", state.granted.get(request.tool or "", ("",))[0]
+            how, by = "covered", state.grants.tools.get(request.tool or "", ("",))[0]
             why = f"{request.tool} is allowed for the rest of the run, so this call needed no decision."
         case e.Gated(verdict="allow"):
             why = f"The call is now allowed by {end.by}."

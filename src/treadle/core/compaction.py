@@ -50,31 +50,28 @@ NOT_SUMMARISED = (
 
 
 def check(state: State) -> Step | None:
-    window, size = state.window, tokens.estimate(state)
-    if window is None or (size <= TRIGGER * window and not state.conversation.overflow):
+    window, size, overflow = state.window, tokens.estimate(state), state.conversation.overflow
+    if window is None or (size <= TRIGGER * window and not overflow):
         return None
-    upto = _start_of_latest_turns(
-        state.conversation.messages, LATEST_TURNS * window / state.conversation.scale
-    )
-    old = state.conversation.messages[:upto]
+    messages = state.conversation.messages
+    upto = _start_of_latest_turns(messages, LATEST_TURNS * window / state.conversation.scale)
+    old = messages[:upto]
     by_clearing = _freed(state, old, clear(state, old))
     if by_clearing and size - by_clearing <= TARGET * window:
         return Append(Cleared(upto))
-    urgent = state.conversation.overflow or size > URGENT * window
+    urgent = overflow or size > URGENT * window
     if any(isinstance(message, Assistant) for message in old) and (
         urgent or _freed(state, old, compact(state, old, "")) > WORTH_A_SUMMARY * window
     ):
         return Compact(upto)
-    if not state.conversation.overflow and size <= window:
+    if not overflow and size <= window:
         return None
-    if _freed(state, state.conversation.messages, clear(state, state.conversation.messages)):
-        return Append(Cleared(len(state.conversation.messages)))
-    # A window that was only guessed from an error is the provider's to enforce.
-    if state.conversation.overflow or window == state.setup.window:
-        return _cut_earlier_tasks(state, size - window) or Stop(
-            Incomplete("context_full", _what_does_not_fit(state, window))
-        )
-    return None
+    if _freed(state, messages, clear(state, messages)):
+        return Append(Cleared(len(messages)))
+    if not overflow and window != state.setup.window:  # it was guessed from an error, so the provider decides
+        return None
+    full = Incomplete("context_full", _what_does_not_fit(state, window))
+    return _cut_earlier_tasks(state, size - window) or Stop(full)
 
 
 def _cut_earlier_tasks(state: State, excess: float) -> Step | None:
@@ -82,9 +79,8 @@ def _cut_earlier_tasks(state: State, excess: float) -> Step | None:
     messages, prompt, longest = state.conversation.messages, state.task.prompt, _bytes(state, EARLIER_TEXT)
     upto = next((at for at, message in enumerate(messages) if prompt and message is prompt[0]), 0)
     freed = _freed(state, messages[:upto], cut(messages[:upto], longest))
-    return (
-        Append(Cleared(upto, longest)) if freed and (freed >= excess or state.conversation.overflow) else None
-    )
+    is_enough = freed and (freed >= excess or state.conversation.overflow)
+    return Append(Cleared(upto, longest)) if is_enough else None
 
 
 def cut(messages: Sequence[Message], longest: int) -> list[Message]:
@@ -122,10 +118,9 @@ def _cleared(state: State, message: Results) -> Results:
 
 def _cleared_result(result: Result) -> Result:
     stub = view.cleared(result.call) + result.edit_note
-    small = len(truncation.whole_text(result.content)) < 2 * len(stub) and Media not in map(
-        type, result.content
-    )
-    return result if small else replace(result, content=(Text(stub),))
+    is_short = len(truncation.whole_text(result.content)) < 2 * len(stub)
+    has_media = Media in map(type, result.content)
+    return result if is_short and not has_media else replace(result, content=(Text(stub),))
 
 
 def compact(state: State, messages: Sequence[Message], summary: str) -> list[Message]:
@@ -217,34 +212,24 @@ def _pinned(state: State, result: Result) -> bool:
 
 
 def _freed(state: State, before: Sequence[Message], after: Sequence[Message]) -> float:
-    return (
-        max(0.0, sum(map(tokens.of_message, before)) - sum(map(tokens.of_message, after)))
-        * state.conversation.scale
-    )
+    saved = sum(map(tokens.of_message, before)) - sum(map(tokens.of_message, after))
+    return max(0.0, saved) * state.conversation.scale
 
 
 def _bytes(state: State, share: float) -> int:
-    return int(
-        (state.window or truncation.ASSUMED_WINDOW)
-        * share
-        * tokens.BYTES_PER_TOKEN
-        / state.conversation.scale
-    )
+    return int(truncation.share_of_window(state, share))
 
 
 def _what_does_not_fit(state: State, window: int) -> str:
-    own = sum(
-        tokens.of_message(m) for m in state.conversation.messages if isinstance(m, User) and not m.notice
-    )
+    messages, scale = state.conversation.messages, state.conversation.scale
+    own = sum(tokens.of_message(each) for each in messages if isinstance(each, User) and not each.notice)
     shares = {
         "instructions": tokens.of_text(state.setup.instructions),
         "tool definitions": tokens.of_tools(state.conversation.shown),
         "your messages": own,
-        "the latest turn": sum(map(tokens.of_message, state.conversation.messages)) - own,
+        "the latest turn": sum(map(tokens.of_message, messages)) - own,
     }
-    listed = ", ".join(
-        f"{name} {size * state.conversation.scale:,.0f}" for name, size in shares.items() if size >= 1
-    )
+    listed = ", ".join(f"{name} {size * scale:,.0f}" for name, size in shares.items() if size >= 1)
     return (
         f"The context window (about {window:,} tokens) is full and nothing more can be cleared. In estimated "
         f"tokens: {listed}. Shorten these, or use a model or server setting with a larger window."

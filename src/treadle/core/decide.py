@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import assert_never
 
-from treadle.core import batch, budget, compaction, flow, giving_up, jobs, loop_detection, review
-from treadle.core.events import CancelRequested, Event, ModelFailed, Noticed, Said, Vetoed
+from treadle.core import batch, budget, compaction, flow, giving_up, loop_detection, review
+from treadle.core.events import JOB, CancelRequested, Event, ModelFailed, Noticed, Said, Vetoed
 from treadle.core.messages import Reply, text_of
 from treadle.core.outcomes import Cancelled, Done, Failed, Incomplete, Refused, Waiting
 from treadle.core.state import State
@@ -30,6 +30,10 @@ MALFORMED = (
 NEW_WORKSPACE = (
     "Your workspace was set up anew, at {path}. Work only there. It has none of the changes of earlier "
     "turns, so look at the files before you rely on them."
+)
+LOST_JOBS = (
+    "These background jobs are gone, with their output, since no job outlasts a pause in the run:\n"
+    "{jobs}\nCheck what they did, and start again any that you still need."
 )
 
 
@@ -127,13 +131,20 @@ def _new_workspace(state: State) -> Step | None:
     return Append(Noticed("workspace", NEW_WORKSPACE.format(path=state.start.workspace)))
 
 
+def _lost_jobs(state: State) -> Step | None:
+    if not state.jobs.lost:
+        return None
+    jobs = "\n".join(f"- job {job.id}: {job.command}" for job in state.jobs.lost)
+    return Append(Noticed(JOB, LOST_JOBS.format(jobs=jobs)))
+
+
 def _next_turn(state: State, before_turn: BeforeTurn) -> Step:
     """Each concern may step in before the model is asked."""
     return (
         budget.stop(state)
         or _new_workspace(state)
         or loop_detection.check(state)
-        or jobs.notice(state)
+        or _lost_jobs(state)
         or before_turn(state)
         or budget.notice(state)
         or AskModel(giving_up.tool_choice(state))

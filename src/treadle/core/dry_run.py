@@ -15,7 +15,7 @@ TOLD = (
 def result(slot: CallState) -> CallFinished | None:
     """Its status is "ok", so that the model, or a script, goes on to the rest of its plan."""
     ruling, call = slot.ruling, slot.call.id
-    if ruling is None or slot.phase != "new":
+    if ruling is None or slot.gating == "due" or slot.phase != "new":
         return None
     if (canned := ruling.canned) is not None:
         return CallFinished(call, canned.content, canned.status, is_json=canned.is_json, instead="canned")
@@ -26,6 +26,6 @@ def add_to_plan(state: State, slot: CallState) -> None:
     if (ruling := slot.ruling) is not None and ruling.withheld:
         call, asks = slot.call, ruling.verdict == "ask"
         why = ruling.by if asks else ""
-        state.withheld.append(
+        state.actions.withheld.append(
             Withheld(call.tool, arguments_or_text(call), state.start.agent, ruling.preview, asks, why)
         )

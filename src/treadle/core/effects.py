@@ -61,7 +61,7 @@ def of_run(state: State) -> dict[str, Effect]:
     """A sub-agent's, with the calls that it left hanging when it stopped."""
     hanging = [slot for slot in state.batch.values() if slot.phase in ("running", "lost") and not slot.unsent]
     lost = filter(None, (of_call(state, slot, "unknown") for slot in hanging))
-    return state.effects | {effect.key: effect for effect in lost}
+    return state.actions.effects | {effect.key: effect for effect in lost}
 
 
 def account(children: Iterable[Child]) -> str:

@@ -23,6 +23,8 @@ from treadle.core.setup import Setup
 FORMAT = 2
 PAUSED = "paused"  # the topic of the note with which a driver leaves a run whose agent is paused
 JOB = "job"  # the topic of a note on a background job, and of the notice that jobs are gone
+ANSWER = "answer"  # the topic of a note on what a person replied inside a call
+WAITED = "waited"  # the topic of a note that a wait in place is over
 TRACE = "trace"  # the topic of a note whose text is a W3C traceparent
 
 Verdict = Literal["allow", "ask", "deny"]
@@ -70,6 +72,7 @@ class Resumed(_Event, frozen=True, tag="resumed"):
     """A new driver took the run. Calls that were running are now lost."""
 
     jobs: tuple[int, ...] = ()  # the background jobs that a chat kept since the last turn. The rest are lost
+    approvals_remain: bool = False  # it brings decisions, but not on all of the batch's approvals
 
 
 class DepsGiven(_Event, frozen=True, tag="deps_given"):

@@ -1,17 +1,13 @@
 """A model that can give up may neither pass a failure off as an answer, nor give up at the first hurdle."""
 
 from treadle.core import budget
-from treadle.core.messages import ToolChoice, ToolSpec
-from treadle.core.state import GIVE_UP, LOAD_SKILL, SEARCH_TOOLS, State
-
-
-def is_give_up(spec: ToolSpec | None) -> bool:
-    return spec is not None and spec.name == GIVE_UP and spec.source == "treadle"
+from treadle.core.messages import ToolChoice
+from treadle.core.state import GIVE_UP, LOAD_SKILL, SEARCH_TOOLS, State, is_own
 
 
 def tool_choice(state: State) -> ToolChoice:
     """When every call of the last turn failed, the next either goes on or gives up."""
-    return "required" if state.task.attempts.failed and is_give_up(state.specs.get(GIVE_UP)) else "auto"
+    return "required" if state.task.attempts.failed and is_own(state.specs.get(GIVE_UP), GIVE_UP) else "auto"
 
 
 def too_soon(state: State) -> str | None:

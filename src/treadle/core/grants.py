@@ -30,7 +30,7 @@ def apply_to(
     reasons = ruling.by, *(rule for rule in asks if judge(Permissions(ask=[rule]), spec, arguments, subjects))
     # The agent's own `allow` rules may cover the other parts of a command, but never outweigh an `ask`.
     allowed = [*lineage[0].allow] if ruling.cause == "default" else []
-    grants = [each for each in state.grants if each.spec == spec and set(reasons) <= set(each.reasons)]
+    grants = [each for each in state.grants.rules if each.spec == spec and set(reasons) <= set(each.reasons)]
     allowed += [rule for each in grants for rule in each.rules]
     if grants and (found := judge(Permissions(allowed), spec, arguments, subjects)):
         by = f"{grants[-1].by or 'a person'}, for the rest of this run, with {found[1]}"

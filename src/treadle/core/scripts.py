@@ -21,6 +21,7 @@ from treadle.core.state import (
     InnerResult,
     Script,
     State,
+    is_own,
 )
 from treadle.core.truncation import shorten, whole_text
 
@@ -30,7 +31,7 @@ _FOR_THE_MODEL = frozenset({RUN_CODE, GIVE_UP, SEARCH_TOOLS, LOAD_SKILL, RECALL,
 
 
 def is_script(spec: ToolSpec | None) -> bool:
-    return spec is not None and spec.name == RUN_CODE and spec.source == "treadle"
+    return is_own(spec, RUN_CODE)
 
 
 def is_callable(spec: ToolSpec) -> bool:

@@ -16,6 +16,7 @@ from treadle.core.calls import arguments_of
 from treadle.core.credentials import parts_of
 from treadle.core.errors import ToolError
 from treadle.core.events import Delegated
+from treadle.core.labels import OWN
 from treadle.core.messages import Call, Opaque, ToolSpec, View
 from treadle.core.outcomes import Request
 from treadle.core.regex import regex
@@ -55,9 +56,7 @@ _NAMES = frozenset({
     "model", "models", "by", "to", "reviewer",
 })  # fmt: skip
 _ONLY_SHOWN = frozenset({("Gated", "by"), ("Media", "name"), ("Resource", "name"), ("Attachment", "name")})
-_OWN_LABELS = frozenset(
-    {"trigger", "by", "after", "face", "event", "webhook", "hops", "repeats", "slack_channel", "slack_thread"}
-)
+_OWN_LABELS = OWN - {"conversation"}  # that one holds a key that a caller chose
 # The parts of a JSON Schema that say which values are valid, and those whose keys are a user's names.
 _BINDING = frozenset({
     "type", "required", "dependentRequired", "enum", "const", "pattern", "format", "discriminator",
@@ -112,7 +111,7 @@ class Scrubber:
         if isinstance(value, str):
             value = self._masked(value)
             for secret in self.secrets if _CUT.search(value) else ():
-                value = without_cut(value, secret, _telling(secret))
+                value = _without_cut(value, secret, _telling(secret))
             return value
         if isinstance(value, Struct):
             fields = zip(value.__struct_fields__, astuple(value), strict=True)
@@ -193,7 +192,7 @@ def overlap(before: Sequence[Any], after: Sequence[Any]) -> int:
     return next((n for n in lengths if before[-n] == after[0] and before[-n:] == after[:n]), 0)
 
 
-def without_cut(text: str, secret: str, least: int) -> str:
+def _without_cut(text: str, secret: str, least: int) -> str:
     """Masks the start of a secret, of `least` characters or more, that a shortened text ends with."""
     if secret[:least] not in text:
         return text

@@ -42,6 +42,11 @@ RUN_CODE = "run_code"
 DONE_WHEN, INCLUDE, HISTORY = "done_when", "include", "history"  # sources of text that are no tools
 
 
+def is_own(spec: ToolSpec | None, *names: str) -> bool:
+    """Whether it is one of the loop's own tools, and not a user's of the same name."""
+    return spec is not None and spec.name in names and spec.source == "treadle"
+
+
 class Child(Struct, eq=False):
     """A sub-agent, as its parent knows it."""
 
@@ -66,7 +71,7 @@ class Doubt(Struct, frozen=True):
 
 
 class Grant(Struct, frozen=True):
-    """Rules that a person allowed for the rest of the run. `grants.py` decides on them."""
+    """Rules that a person allowed with one approval."""
 
     rules: tuple[str, ...]
     spec: ToolSpec
@@ -80,8 +85,9 @@ class CallState(Struct):
     call: Call
     spec: ToolSpec | None  # the definition that its gating and approval are bound to
     phase: Literal["new", "running", "lost", "parked", "finished"] = "new"
-    ruling: Gated | None = None  # None until it is gated, and whenever it must be gated again
-    previous: Gated | None = None  # the latest ruling, even one that no longer holds
+    ruling: Gated | None = None  # the latest, even if it has to be made again
+    # A "postponed" call is gated again once no approval in its batch is open, since it cannot start before.
+    gating: Literal["due", "postponed", "done"] = "due"
     request: Request | None = None  # open, or settled by `decided`
     decided: Decided | None = None
     awaited: Awaited | None = None
@@ -105,11 +111,11 @@ class CallState(Struct):
 
     @property
     def verdict(self) -> Verdict | None:
-        return self.ruling.verdict if self.ruling else None
+        return self.ruling.verdict if self.ruling and self.gating != "due" else None
 
     @property
     def repeats(self) -> Effect | None:
-        return self.previous.repeats if self.previous else None
+        return self.ruling.repeats if self.ruling else None
 
     @property
     def repeatable(self) -> bool:
@@ -118,6 +124,10 @@ class CallState(Struct):
     @property
     def doubtful(self) -> bool:
         return self.repeats is not None and not self.repeatable
+
+    def start_over(self) -> None:
+        """No ruling, request or decision so far counts."""
+        self.gating, self.request, self.decided = "due", None, None
 
 
 class InnerResult(Struct, frozen=True):
@@ -274,6 +284,31 @@ class Origins(Struct):
     written: list[str] = field(default_factory=list)  # by its user
 
 
+class Grants(Struct):
+    """What people have allowed for the rest of the run. `grants.py` decides on it."""
+
+    tools: dict[str, tuple[str, ToolSpec]] = field(default_factory=dict)  # by name, each with who allowed it
+    rules: list[Grant] = field(default_factory=list)
+
+
+class Actions(Struct):
+    """What the run's calls have done, may have done, or would do. `runtime/repeats.py` decides on it."""
+
+    doubts: dict[str, Doubt] = field(default_factory=dict)  # by key
+    effects: dict[str, Effect] = field(default_factory=dict)  # a sub-agent's, with its descendants'
+    withheld: list[Withheld] = field(default_factory=list)  # by a dry run
+
+
+class Jobs(Struct):
+    """Commands in the background. `runtime/background.py` ends them."""
+
+    known: dict[int, Job] = field(default_factory=dict)
+    lost: list[Job] = field(default_factory=list)  # ended with their driver, and the model has not heard
+
+    def running(self) -> list[Job]:
+        return [job for job in self.known.values() if job.running]
+
+
 class Outage(Struct):
     """Since the run last got anywhere. `runtime/outages.py` decides on it."""
 
@@ -314,16 +349,9 @@ class State(Struct):
     files: AnswerFiles = field(default_factory=AnswerFiles)
     subagents: SubAgents = field(default_factory=SubAgents)
     origins: Origins = field(default_factory=Origins)
-
-    granted: dict[str, tuple[str, ToolSpec]] = field(default_factory=dict)  # for the whole run, and by whom
-    grants: list[Grant] = field(default_factory=list)
-    doubts: dict[str, Doubt] = field(default_factory=dict)  # by key
-    effects: dict[str, Effect] = field(default_factory=dict)  # a sub-agent's, with its descendants'
-    withheld: list[Withheld] = field(default_factory=list)
-
-    jobs: dict[int, Job] = field(default_factory=dict)
-    lost_jobs: list[Job] = field(default_factory=list)  # ended with their driver, and the model has not heard
-
+    grants: Grants = field(default_factory=Grants)
+    actions: Actions = field(default_factory=Actions)
+    jobs: Jobs = field(default_factory=Jobs)
     received: dict[str, list[str]] = field(default_factory=dict)  # the ids of events, by name
 
     outage: Outage | None = None
@@ -405,7 +433,9 @@ def stopped(state: State, outcome: Outcome[Any]) -> Stopped:
     if not isinstance(outcome, Done):
         outcome = replace(outcome, partial=outcome.partial or state.task.text or None)
     totals = {"run": state.run, "agent": state.start.agent, "turns": state.turns, "usage": state.usage}
-    return Stopped(replace(outcome, **totals, dry_run=state.start.dry_run, withheld=tuple(state.withheld)))
+    return Stopped(
+        replace(outcome, **totals, dry_run=state.start.dry_run, withheld=tuple(state.actions.withheld))
+    )
 
 
 def summarise(state: State) -> Summary:

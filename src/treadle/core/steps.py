@@ -76,4 +76,5 @@ class Stop(Struct, frozen=True):
     outcome: Outcome[Any]
 
 
-Step = Append | AskModel | Gate | GateEdit | Execute | Abandon | Join | Compact | SumUp | Check | Wait | Stop
+Work = Append | AskModel | Gate | GateEdit | Execute | Join | Compact | SumUp | Check | Wait
+Step = Work | Abandon | Stop  # the last two need no model or tools, so any driver can take them

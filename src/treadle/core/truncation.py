@@ -17,11 +17,14 @@ MOST_EXCERPTED = 1_500  # bytes, which are taken from the start's share
 _EXCERPT_OPENS, _EXCERPT_CLOSES = "[Among them are these lines:]\n", "[…]\n"
 
 
+def share_of_window(state: State, share: float) -> float:
+    """In bytes of text."""
+    return (state.window or ASSUMED_WINDOW) * share * tokens.BYTES_PER_TOKEN / state.conversation.scale
+
+
 def allowance(state: State) -> int:
     """How many bytes of text each result of the open batch may show."""
-    whole = (
-        (state.window or ASSUMED_WINDOW) * SHARE_OF_WINDOW * tokens.BYTES_PER_TOKEN / state.conversation.scale
-    )
+    whole = share_of_window(state, SHARE_OF_WINDOW)
     return min(MOST_CHARACTERS, max(FEWEST_CHARACTERS, int(whole / (len(state.batch) or 1))))
 
 

@@ -17,7 +17,7 @@ from treadle.core.errors import ConfigError, ToolError
 from treadle.core.events import CallFinished, Decided, Requested, WaitStarted
 from treadle.core.messages import Text
 from treadle.core.outcomes import Awaited, Outcome, Request, RequestKind, Waiting
-from treadle.core.state import SLEEP, WAIT_FOR_EVENT, CallState, State
+from treadle.core.state import SLEEP, WAIT_FOR_EVENT, CallState, State, is_own
 from treadle.core.steps import Append, Wait
 
 _ENDED_EARLY = "The wait ended early, because a message came."
@@ -56,9 +56,7 @@ def is_over(outcome: Outcome[Any] | None, now: float) -> bool:
 
 
 def is_wait(slot: CallState) -> bool:
-    return (
-        slot.spec is not None and slot.spec.source == "treadle" and slot.spec.name in (SLEEP, WAIT_FOR_EVENT)
-    )
+    return is_own(slot.spec, SLEEP, WAIT_FOR_EVENT)
 
 
 def advance(state: State, slot: CallState) -> Append | None:
@@ -118,12 +116,14 @@ def request(state: State, kind: RequestKind, **details: Any) -> Append:
 
 
 def request_for(state: State, slot: CallState, kind: RequestKind) -> Append:
-    call, ruling = slot.call, slot.previous
+    call, ruling = slot.call, slot.ruling
     arguments = arguments_or_text(call)
     if kind == "question":
         text = str(arguments.get("question", ""))
     elif kind == "approval":
         text = f"Approval is required by {ruling and ruling.by}."
+        if state.start.dry_run:  # an effect would have been withheld
+            text += " This is a dry run, but the call only reads, so it really runs if you approve."
     elif slot.phase == "lost":
         text = "This call started and never finished, so it may have had effects. Approve to run it again."
     elif slot.repeats is not None and slot.repeats.status == "ok":

@@ -5,7 +5,6 @@ or a fallback returns is screened too. A method that breaks lets nothing through
 """
 
 import asyncio
-import inspect
 import json
 import os
 import traceback
@@ -78,9 +77,8 @@ class Chain:
         """Outermost first. `built_in` sees only what is journalled. A method has `seconds` of its own."""
         self._context, self._seconds = context, seconds
         self._on_message = _hooks(middleware, "on_message")
-        self._in_flow = (
-            in_flow  # its steps are no tool's calls, and each of its agents has a chain of its own
-        )
+        # A flow's steps are no tool's calls, and each of its agents has a chain of its own.
+        self._in_flow = in_flow
         self._on_result = _hooks(middleware, "on_result")[::-1]
         self._on_answer = _hooks(middleware, "on_answer")[::-1]
         self._around_model = _hooks(middleware, "around_model")
@@ -227,9 +225,7 @@ class Chain:
     async def _pass(self, hooks: list[Hook], text: str, *first: str) -> str:
         for hook in hooks:
             with _failing_closed(hook):
-                async with asyncio.timeout(self._seconds):
-                    result = hook(*first, text, self._context)
-                    text = await tasks.cancellable(result) if inspect.isawaitable(result) else result
+                text = await tasks.call_within(self._seconds, hook, *first, text, self._context, on_loop=True)
                 if not isinstance(text, str):
                     raise _WrongType(text, "the text")
         return text
@@ -306,7 +302,9 @@ def _fault(error: Exception) -> str:
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
     own = next((frame for frame in frames if frame.filename not in (__file__, tasks.__file__)), None)
-    if isinstance(error, TimeoutError) and isinstance(error.__cause__, asyncio.CancelledError):
+    if isinstance(error, TimeoutError) and (
+        own is None or isinstance(error.__cause__, asyncio.CancelledError)
+    ):
         return "timed out"
     if own is None:
         return f"could not be called ({error})"
@@ -342,10 +340,8 @@ def _as_reply(value: object) -> Reply:
         raise _WrongType(value, "what proceed() gave, a Reply or text")
     if isinstance(value, str):
         return Reply((Text(value),), "end")
-    try:
-        return msgspec.convert(
-            msgspec.to_builtins(value), Reply
-        )  # one that cannot be read back is refused now
+    try:  # one that cannot be read back is refused now
+        return msgspec.convert(msgspec.to_builtins(value), Reply)
     except (TypeError, msgspec.ValidationError):
         raise _WrongType(value, "one with valid fields") from None
 

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from treadle.config.fields import Review
 from treadle.core.events import CallFinished, Checked, Gated
 from treadle.core.messages import Call, Marks, Text, text_of
-from treadle.core.ports.tool import Site, Tool, Toolbox, Toolset
+from treadle.core.ports.tool import Site, Tool, Toolbox, Toolset, starts_nothing
 from treadle.core.setup import Setup, ToolsetSnapshot
 from treadle.models import Router
 from treadle.replay.redact import Redactor, is_redacted
 from treadle.runtime import checks, dry_run
 from treadle.runtime.active_run import ActiveRun
-from treadle.runtime.effects import LiveEffects, starts_nothing
+from treadle.runtime.live_effects import LiveEffects
 from treadle.runtime.site import site_of
 from treadle.tools.builtin.shell import Shell
 from treadle.tools.toolbox import StaticToolbox

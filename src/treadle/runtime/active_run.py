@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from treadle.config.spec import AgentSpec
 from treadle.core import budget
-from treadle.core.events import Charged, Noted, Progress, Resumed
+from treadle.core.batch import approvals_remain
+from treadle.core.events import WAITED, Charged, Noted, Progress, Resumed
 from treadle.core.labels import BATCH_KEY
 from treadle.core.messages import Settings, Usage
 from treadle.core.outcomes import Outcome
@@ -93,7 +94,9 @@ class ActiveRun:
     async def begin_work(self) -> None:
         unheard = await self.background.begin(self)
         if self.journal.stored:
-            self.journal.record(Resumed(tuple(self.background.kept)))
+            self.journal.record(
+                Resumed(tuple(self.background.kept), approvals_remain(self.state, self.journal.unread))
+            )
         for event in unheard:
             self.note(event)
 
@@ -193,4 +196,4 @@ class ActiveRun:
         """A wait in place has just ended. It does not count against this run's time or its ancestors'."""
         for each in self.lineage():
             if each.state.setup.limits.time is not None and each.state.outcome is None:
-                each.journal.record(Noted("answer", "The wait does not count against the time."))
+                each.journal.record(Noted(WAITED, "The wait does not count against the time."))

@@ -64,9 +64,8 @@ class Agent(Generic[T]):
     guard: bool | Literal["strict"] | Guard | Mapping[str, Any] = False
     dry_run: bool = False  # every run that it starts is one
     limits: Limits = field(default_factory=Limits)
-    middleware: Sequence[
-        Middleware | type[Middleware] | str | Mapping[str, Any]
-    ] = ()  # the first is outermost
+    # The first is outermost.
+    middleware: Sequence[Middleware | type[Middleware] | str | Mapping[str, Any]] = ()
 
     output: type[T] | Mapping[str, Any] | None = None
     done_when: str | Callable[..., Any] | None = None

@@ -15,8 +15,7 @@ from treadle.core.outcomes import Attachment, Done
 from treadle.core.secrets import MARK
 from treadle.middleware.chain import Veto
 from treadle.runtime.active_run import ActiveRun
-from treadle.util.paths import data_dir
-from treadle.util.text import listed
+from treadle.runtime.site import files_of
 from treadle.util.threads import in_thread
 
 if TYPE_CHECKING:  # a run that attaches nothing does not load the file tools
@@ -30,7 +29,7 @@ def capture(run: ActiveRun, path: str | Path, earlier: Captured) -> Captured:
     """`earlier`, and this file as it is now. Raises `ToolError`. Safe from any thread."""
     from treadle.tools.builtin.files.reading import open_regular
 
-    folder = _folder(run)
+    folder = files_of(run)
     real = folder.resolve(os.fspath(path))
     name = folder.relative(real)
     with open_regular(real, name) as file:
@@ -93,18 +92,9 @@ def _with(run: ActiveRun, captured: Mapping[str, bytes]) -> tuple[Attachment, ..
     return attachments.listed(state.attached | digests, contents)
 
 
-def _folder(run: ActiveRun) -> "Folder":
-    """What is hidden from the agent's file tools cannot be attached either."""
-    from treadle.tools.builtin.files.folder import Folder
-    from treadle.tools.builtin.files.toolset import Files
-
-    hide = [glob for each in run.agents[0].toolsets if isinstance(each, Files) for glob in listed(each.hide)]
-    return Folder(Path(run.state.start.workspace), (*run.tree.store.files, data_dir()), hide)
-
-
 def _first_matches(run: ActiveRun, pattern: str) -> list[str]:
     """Enough of them to tell that there are too many."""
-    return sorted(islice(_matches(_folder(run), pattern), attachments.MOST_FILES + 1))
+    return sorted(islice(_matches(files_of(run), pattern), attachments.MOST_FILES + 1))
 
 
 def _matches(folder: "Folder", pattern: str) -> Iterator[str]:

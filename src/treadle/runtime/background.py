@@ -12,7 +12,7 @@ from treadle.core.ports.tool import Closeable
 from treadle.core.state import State
 
 
-class Listener(Protocol):
+class _Listener(Protocol):
     state: State
 
     def note(self, event: Noted) -> None: ...
@@ -21,7 +21,7 @@ class Listener(Protocol):
 
 
 class Background:
-    def __init__(self, listener: Listener | None = None) -> None:
+    def __init__(self, listener: _Listener | None = None) -> None:
         """With no listener, it is one to lend. Whoever lends it closes it."""
         self.shared: dict[object, Closeable] = {}
         self.kept: dict[int, str] = {}  # the commands of the jobs that outlasted the last turn, by id
@@ -38,7 +38,7 @@ class Background:
         if self._listener is not None:
             self._listener.report(tool, progress)
 
-    async def begin(self, listener: Listener) -> list[Noted]:
+    async def begin(self, listener: _Listener) -> list[Noted]:
         """Returns what was noted between turns."""
         if self.kept != _running(listener.state):  # another driver has told the model that they are gone
             await self.aclose()
@@ -62,4 +62,4 @@ class Background:
 
 
 def _running(state: State) -> dict[int, str]:
-    return {job.id: job.command for job in state.jobs.values() if job.running}
+    return {job.id: job.command for job in state.jobs.running()}

@@ -41,7 +41,6 @@ from treadle.stores import codec
 
 SHARED = ("tokens", "cost", "time")  # the limits that a batch can have
 LONGEST_NAME = 200
-_POLL = 0.25  # seconds between looks at a row that another process is driving
 
 Prompts = Iterable[tuple[Content, ...]]  # read several times, so that they need not be held in memory
 
@@ -230,21 +229,21 @@ class Batch:
 
     async def _settle(self, name: str, row: Row, shared: SharedBudget, staging: Staging) -> Result:
         """Only a store that fails ends the batch."""
-        while True:
-            try:
-                return await self._drive_row(name, row, shared, staging)
-            except RunBusy:
-                await asyncio.sleep(_POLL)
-            except StoreError:
-                raise
-            except Exception as error:
-                if isinstance(error, TreadleError):
-                    failed = Failed("config", str(error))
-                else:
-                    log.exception("Row %d of batch %s failed; the others go on.", row.number, name)
-                    failed = Failed("internal", describe_error(error))
-                run = row.run if await self._find(row) else ""
-                return Result(row.number, self._tree.scrub(replace(failed, run=run, agent=self._agent.name)))
+        try:
+            async with self.store.waiting_line(row.run) as place:
+                while True:
+                    with suppress(RunBusy):
+                        return await self._drive_row(name, row, shared, staging)
+                    await place.wait()
+        except StoreError:
+            raise
+        except TreadleError as error:
+            failed = Failed("config", str(error))
+        except Exception as error:
+            log.exception("Row %d of batch %s failed; the others go on.", row.number, name)
+            failed = Failed("internal", describe_error(error))
+        run = row.run if await self._find(row) else ""
+        return Result(row.number, self._tree.scrub(replace(failed, run=run, agent=self._agent.name)))
 
     async def _drive_row(self, name: str, row: Row, shared: SharedBudget, staging: Staging) -> Result:
         agent, tree = self._agent, self._tree

@@ -23,12 +23,12 @@ from treadle.core.errors import (
     ToolError,
     describe_error,
 )
-from treadle.core.events import CallFinished, CallParked, Noted, Progress
+from treadle.core.events import ANSWER, CallFinished, CallParked, Noted, Progress
 from treadle.core.messages import Call, Reply, Text, ToolSpec, User, View, text_of
 from treadle.core.outcomes import Decision, Done, Failed, NotDone, Outcome, Request, RequestKind, Waiting
 from treadle.core.ports.store import Memory, memory_scope
 from treadle.core.ports.tool import Output
-from treadle.core.state import DISPATCH
+from treadle.core.state import DISPATCH, is_own
 from treadle.middleware.chain import Parked, Veto
 from treadle.runtime import attachments, dry_run, gate, guarding, outages, scripts, subagents
 from treadle.runtime.active_run import ActiveRun
@@ -53,7 +53,7 @@ class CallContext:
         self._spec, self._slot = run.state.specs.get(call.tool), run.state.batch[call.id]
         self._loop = asyncio.get_running_loop()
         # A sub-agent watches the clock itself, so that it stops with an outcome.
-        limits = () if self._is_dispatch() else (effects.timeout(call), run.time_left())
+        limits = () if is_own(self._spec, DISPATCH) else (effects.timeout(call), run.time_left())
         self._seconds = min([limit for limit in limits if limit is not None], default=None)
         self._deadline = Deadline(self._seconds, self._leave)
         self._pauses = 0
@@ -372,7 +372,7 @@ class CallContext:
                 else Decision("deny", heard.outcome.detail, decision.by)
             )
         said = "declined" if decision is None else f"{decision.verb} by {decision.by or 'a person'}"
-        self._note("answer", f"{said}: {decision.text}" if decision and decision.text else said)
+        self._note(ANSWER, f"{said}: {decision.text}" if decision and decision.text else said)
         return decision
 
     @contextmanager
@@ -412,9 +412,6 @@ class CallContext:
 
     def _is_idempotent(self) -> bool:
         return self._spec is not None and self._spec.idempotent
-
-    def _is_dispatch(self) -> bool:
-        return self._spec is not None and (self._spec.name, self._spec.source) == (DISPATCH, "treadle")
 
 
 def _together(outcomes: list[NotDone]) -> NotDone:

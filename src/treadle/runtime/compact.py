@@ -9,8 +9,8 @@ from treadle.core.steps import Compact
 from treadle.runtime import launch, turns
 from treadle.runtime.active_run import ActiveRun
 from treadle.runtime.context import TreeContext
-from treadle.runtime.effects import open_live
 from treadle.runtime.journal import Journal
+from treadle.runtime.live_effects import open_live
 
 
 async def compact(tree: TreeContext, agent: AgentSpec, run: str) -> tuple[float, float]:

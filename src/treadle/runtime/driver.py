@@ -33,8 +33,9 @@ from treadle.runtime import decisions, outages, repeats, subagents, turns
 from treadle.runtime.active_run import ActiveRun
 from treadle.runtime.call import perform_call
 from treadle.runtime.context import TreeContext
-from treadle.runtime.effects import Effects, OpenEffects, open_live
+from treadle.runtime.effects import Effects, OpenEffects
 from treadle.runtime.journal import Journal
+from treadle.runtime.live_effects import open_live
 
 SHORT_SLEEP = 60.0  # seconds; outside a service, a longer one parks
 UNSCREENED = "(Left out, since the run was cancelled before its middleware could see this.)"
@@ -210,7 +211,7 @@ class _Driver:
             return UNSCREENED
         return await self.run.middleware.person_text(text, is_message=is_message)
 
-    async def _perform(self, step: steps.Step, effects: Effects) -> Waiting | None:
+    async def _perform(self, step: steps.Work, effects: Effects) -> Waiting | None:
         journal, supervisor = self.journal, self.supervisor
         match step:
             case steps.Append(event):
@@ -244,8 +245,6 @@ class _Driver:
                     await self._ask_person(outcome.requests) or await self._sleep_if_short(outcome.until)
                 ):
                     return outcome
-            case steps.Stop() | steps.Abandon():
-                pass
             case _:
                 assert_never(step)
         return None

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from treadle.config import definition
 from treadle.config.spec import AgentSpec
-from treadle.core import grants
+from treadle.core import grants, masks
 from treadle.core.calls import arguments_of
 from treadle.core.errors import ToolError, describe_error
 from treadle.core.events import CallFinished, GateCause, Gated, Verdict
@@ -17,7 +17,7 @@ from treadle.core.rules import judge
 from treadle.core.state import ASK_HUMAN, State
 from treadle.core.truncation import shorten
 from treadle.middleware.chain import Veto
-from treadle.runtime import dry_run, guarding
+from treadle.runtime import dry_run, guarding, workspaces
 from treadle.runtime.active_run import ActiveRun
 from treadle.util.tasks import call_within
 from treadle.util.text import suggest
@@ -35,9 +35,16 @@ class Ruling(NamedTuple):
 async def gate(
     run: ActiveRun, call: Call, tool: Tool | None, *, protect: bool = True
 ) -> Gated | CallFinished:
-    """Without `protect`, no file counts as defining the run's agents."""
+    """Without `protect`, no file counts as defining the run's agents, and no diff is made."""
     if tool is None:
         return _invalid(call, _no_such_tool(call.tool, run.state))
+    try:
+        # The loop's own tools only pass words on, to a person or to another model.
+        if run.state.conversation.masked and tool.spec.source != "treadle":
+            masks.refuse_a_copy(call)
+        call = masks.as_written(call, run.tree.scrub.secrets)
+    except ToolError as error:
+        return _invalid(call, str(error))
     gated: Gated | CallFinished
     try:
         gated = await dry_run.amend(run, call, tool, await _judge(run, call, tool, protect))
@@ -55,7 +62,7 @@ async def gate(
             return replace(gated, preview=await run.middleware.tool_text(call.tool, gated.preview))
     except Veto as veto:
         return _invalid(call, f"The call did not run. {veto}")
-    return gated
+    return replace(gated, diff=await workspaces.diff(run)) if protect and gated.verdict == "ask" else gated
 
 
 async def _judge(run: ActiveRun, call: Call, tool: Tool, protect: bool) -> Gated:
@@ -75,7 +82,7 @@ async def _judge(run: ActiveRun, call: Call, tool: Tool, protect: bool) -> Gated
         verdict, by, cause = "ask", guarded.by, "guard"
     if verdict != "ask":
         return Gated(call.id, verdict, by, cause=cause)
-    person, granted = state.granted.get(spec.name, ("", None))
+    person, granted = state.grants.tools.get(spec.name, ("", None))
     each_time = cause in ("definition", "guard") or (subjects is not None and subjects.unclear)
     if granted is not None and granted == state.specs[spec.name] and not each_time:
         return Gated(call.id, "allow", f"{person or 'a person'}, for the rest of this run", cause="person")
@@ -97,7 +104,7 @@ def _invalid(call: Call, why: str) -> CallFinished:
 async def confirm(run: ActiveRun, call: Call, tool: Tool) -> None:
     """Raises `ToolError` if this call's path has come to lead to a defining file since it was gated."""
     if tool.writes is not None:
-        defining, ruling = await _defining(run, tool, arguments_of(call)), run.state.batch[call.id].previous
+        defining, ruling = await _defining(run, tool, arguments_of(call)), run.state.batch[call.id].ruling
         if defining is not None and (ruling is None or defining != ruling.by):
             raise ToolError(
                 f"Nothing was written: approval is now required by {defining}. Call again to ask."

@@ -15,7 +15,7 @@ from treadle.core.calls import arguments_of
 from treadle.core.errors import ToolError
 from treadle.core.guard import Guard, Objection, Vouchers
 from treadle.core.literals import Literals, passed_to
-from treadle.core.messages import Call, Marks, Results, Text, ToolSpec, User, text_of
+from treadle.core.messages import Call, Marks, Results, Text, User, text_of
 from treadle.core.outcomes import Origin
 from treadle.core.ports.tool import Arguments, Tool
 from treadle.core.sandbox import is_offline, strictest
@@ -24,7 +24,6 @@ from treadle.core.state import DONE_WHEN, HISTORY, INCLUDE, State
 from treadle.runtime import checks
 from treadle.runtime.active_run import ActiveRun
 from treadle.tools.code.signatures import functions, parameters
-from treadle.util.text import suggest
 
 MOST_ORIGINS = 20  # that one request lists
 
@@ -58,20 +57,6 @@ def sources(run: ActiveRun, tools: dict[str, Tool]) -> tuple[str, ...]:
 def trusts(agents: Sequence[AgentSpec], name: str) -> bool:
     """Whether the guard is told to trust a tool, whichever run wrote the files or notes that it reads."""
     return any(guard.lists(each.trusted, name) for each in guards_of(agents)[-1:])
-
-
-def mistakes(config: Guard | None, specs: Sequence[ToolSpec]) -> Iterator[str]:
-    """A misspelt name protects nothing, so it is pointed out."""
-    if config is None:
-        return
-    specs = [*specs, *(ToolSpec(name, "", {}) for name in origins.NAMED_SOURCES)]
-    for name in config.named:
-        if not (named := [spec for spec in specs if guard.names([name], spec)]):
-            yield f"The guard's '{name}' matches none of the tools.{suggest(name, [s.name for s in specs])}"
-        for path in config.destinations.get(name, ()) if named else ():
-            if not any(guard.has_parameter(spec, path) for spec in named):
-                hint = suggest(path, named[0].parameters.get("properties", {}))
-                yield f"The guard's destination '{path}' is not a parameter of {name}.{hint}"
 
 
 async def judge(run: ActiveRun, call: Call, tool: Tool, arguments: Arguments) -> e.Gated | None:
@@ -130,7 +115,7 @@ def _runner(run: ActiveRun, guards: Sequence[Guard]) -> str | None:
         offline = is_offline(strictest(agent.sandbox for agent in each.agents))
         if each.agent is not None and has_a_check(each.agent, offline):
             return "a check"
-        if not offline and any(job.running for job in each.state.jobs.values()) and not is_exempt("shell"):
+        if not offline and each.state.jobs.running() and not is_exempt("shell"):
             return "a background job"
     return None
 

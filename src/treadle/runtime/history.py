@@ -66,7 +66,7 @@ async def read(history: Sequence[Any], chain: Chain) -> tuple[Message, ...]:
     return _with_calls_as_screened(screened)
 
 
-class BrokenHistory(ConfigError):
+class _BrokenHistory(ConfigError):
     """It names the message."""
 
 
@@ -74,11 +74,11 @@ class BrokenHistory(ConfigError):
 def _about(index: int) -> Iterator[None]:
     try:
         yield
-    except BrokenHistory:
+    except _BrokenHistory:
         raise
     except (ConfigError, msgspec.ValidationError, Veto) as error:
         why = str(error).replace("`$.", "`").rstrip(".")
-        raise BrokenHistory(f"history[{index}]: {why}. Nothing was recorded.") from None
+        raise _BrokenHistory(f"history[{index}]: {why}. Nothing was recorded.") from None
 
 
 def _with_calls_as_screened(messages: list[Message]) -> tuple[Message, ...]:

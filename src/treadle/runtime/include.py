@@ -10,12 +10,10 @@ from treadle.core.messages import ToolSpec
 from treadle.core.ports.tool import Site
 from treadle.core.steps import Append
 from treadle.runtime.active_run import ActiveRun
-from treadle.runtime.site import site_of
-from treadle.tools.builtin.files import Files
+from treadle.runtime.site import files_of, site_of
 from treadle.tools.builtin.files.folder import Folder
 from treadle.tools.builtin.files.reading import open_regular
 from treadle.util.encoding import detect
-from treadle.util.text import listed
 
 MOST_IMPORTS = 10
 
@@ -39,8 +37,7 @@ def check(run: ActiveRun, warned: set[str]) -> Append | None:
 def read(run: ActiveRun) -> tuple[dict[str, str], list[str]]:
     """The text of each file that is there, and warnings. CLAUDE.md is often a link to AGENTS.md."""
     agent, site = run.agents[0], site_of(run)
-    hide = [glob for each in agent.toolsets if isinstance(each, Files) for glob in listed(each.hide)]
-    folder, files, warnings = Folder(site.workspace, site.hidden, hide), dict[str, str](), []
+    folder, files, warnings = files_of(run), dict[str, str](), []
     names = [each for each in agent.include if os.path.lexists(site.workspace / each)]
     most = len(names) + MOST_IMPORTS
     for number, name in enumerate(names):

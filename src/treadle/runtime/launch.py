@@ -151,9 +151,8 @@ async def start(
         log.warning("%s", text)
         journal.publish(Noted("warning", text, at=tree.clock()))
     outcome = await drive(journal, agent)
-    if (
-        state.seq == length and state.outcome is not None
-    ):  # it had ended, and whoever watches waits to hear how
+    # If it had ended already, whoever watches still waits to hear how.
+    if state.seq == length and state.outcome is not None:
         journal.publish(Stopped(state.outcome, at=state.now))
     return outcome
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from treadle.core.calls import derive_id
 from treadle.core.events import Deferred
 from treadle.runtime.active_run import ActiveRun
+from treadle.runtime.routing import base_url_of
 
 IN_A_SERVICE = 6 * 3600.0
 LONGEST_PAUSE = 30.0  # so that work goes on within a minute of the source's return
@@ -18,7 +19,7 @@ LONGEST_PAUSE = 30.0  # so that work goes on within a minute of the source's ret
 
 def model_of(run: ActiveRun) -> str:
     """The same for all runs that ask the same servers. An address may hold a password, so it is digested."""
-    address = next((agent.base_url for agent in run.agents if agent.base_url), None)
+    address = base_url_of(run.agents)
     where = f" ({derive_id(address, length=6)})" if address else ""
     prepared = run.tree.prepared
     own = f" for {prepared.tenant}" if prepared and prepared.has_own_model else ""

@@ -28,7 +28,7 @@ _SHELLS = frozenset({"bash", "sh", "dash", "zsh"})
 def repeated(run: ActiveRun, call: Call) -> Effect | None:
     """The earlier attempt, if there is one."""
     alone = run.parent is None and not run.children
-    if (alone and not run.state.doubts) or (spec := run.state.specs.get(call.tool)) is None:
+    if (alone and not run.state.actions.doubts) or (spec := run.state.specs.get(call.tool)) is None:
         return None
     for effect in (*_unknown(run), *_broken_off(run)):
         versions = [effect, *([replace(effect, call=effect.proposed)] if effect.proposed else [])]
@@ -40,14 +40,16 @@ def repeated(run: ActiveRun, call: Call) -> Effect | None:
 def _unknown(run: ActiveRun) -> Iterator[Effect]:
     """A child that has stopped has told its parent of these, and one that is at work has not yet."""
     for each in run.root.at_work():
-        yield from (doubt.effect for doubt in each.state.doubts.values() if doubt.effect.status == "unknown")
+        yield from (
+            doubt.effect for doubt in each.state.actions.doubts.values() if doubt.effect.status == "unknown"
+        )
 
 
 def _broken_off(run: ActiveRun) -> Iterator[Effect]:
     """A sibling that was given its task before the other one broke off has work of its own."""
     began = math.inf
     for each in run.lineage():
-        doubts = each.state.doubts.values()
+        doubts = each.state.actions.doubts.values()
         yield from (doubt.effect for doubt in doubts if doubt.effect.status == "ok" and doubt.seq < began)
         child = each.parent and each.parent.state.subagents.children.get(each.state.run)
         began = child.seq if child else math.inf
@@ -56,10 +58,10 @@ def _broken_off(run: ActiveRun) -> Iterator[Effect]:
 def _settled(run: ActiveRun, effect: Effect) -> bool:
     """Whether a repeat has succeeded in this run or one above it, which its parent hears only later."""
     for state in (each.state for each in run.lineage()):
-        if effect.key in state.doubts:
+        if effect.key in state.actions.doubts:
             return False
-        if effect.key in state.effects:
-            return state.effects[effect.key].status == "ok"
+        if effect.key in state.actions.effects:
+            return state.actions.effects[effect.key].status == "ok"
     return False
 
 

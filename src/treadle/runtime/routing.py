@@ -23,12 +23,13 @@ def route_of(agents: Sequence[AgentSpec], recorded: Sequence[str] = ()) -> Route
     """The first agent's models. One that names none has its parent's, or those that its run began with."""
     named = next((agent for agent in agents if agent.models), None)
     models: Sequence[str | Model] = named.models if named else recorded or [default_model()]
-    inherited = _up_to_named(agents)
-    addressed = next((agent for agent in inherited if agent.base_url), inherited[-1])
-    same_host = inherited[: inherited.index(addressed) + 1]  # those above it meant their headers for another
-    headers = combined(*(agent.settings.headers for agent in reversed(same_host)))
-    price = next((agent.price for agent in inherited if agent.price), None)
-    return Route(models, addressed.base_url, headers, price, profiles_for(agents))
+    headers = combined(*(agent.settings.headers for agent in reversed(_of_one_host(agents))))
+    price = next((agent.price for agent in _up_to_named(agents) if agent.price), None)
+    return Route(models, base_url_of(agents), headers, price, profiles_for(agents))
+
+
+def base_url_of(agents: Sequence[AgentSpec]) -> str | None:
+    return _of_one_host(agents)[-1].base_url if agents else None
 
 
 def router_for(agents: Sequence[AgentSpec], recorded: Sequence[str] = ()) -> Router:
@@ -52,6 +53,11 @@ def router_for(agents: Sequence[AgentSpec], recorded: Sequence[str] = ()) -> Rou
 def _up_to_named(agents: Sequence[AgentSpec]) -> Sequence[AgentSpec]:
     """What describes a model is inherited with it."""
     return agents[: next((at + 1 for at, agent in enumerate(agents) if agent.models), None)]
+
+
+def _of_one_host(agents: Sequence[AgentSpec]) -> Sequence[AgentSpec]:
+    """Those above the first that names a model or an address meant their headers for another host."""
+    return agents[: next((at + 1 for at, agent in enumerate(agents) if agent.models or agent.base_url), None)]
 
 
 def profiles_for(agents: Sequence[AgentSpec]) -> dict[str, dict[str, Any]]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -20,6 +21,10 @@ from treadle.core.sandbox import Sandbox, strictest
 from treadle.core.state import last_setup
 from treadle.runtime.active_run import ActiveRun
 from treadle.util.paths import data_dir
+from treadle.util.text import listed
+
+if TYPE_CHECKING:  # a run with no file tools does not load them
+    from treadle.tools.builtin.files.folder import Folder
 
 
 def site_of(run: ActiveRun) -> Site:
@@ -42,17 +47,30 @@ def site_of(run: ActiveRun) -> Site:
     return Site(
         workspace,
         warn,
-        (*run.tree.store.files, data_dir()),
+        _own_files(run),
         restricts,
         sandboxed=binding is not None,
         shares_sandbox=nearby is not None,
         protected=partial(definition_of, run.agents, run.tree.served, workspace),
         sandbox=binding or nearby or Sandbox(),
         shared=run.background.shared,
-        jobs=run.state.jobs,
+        jobs=run.state.jobs.known,
         note_job=note_job,
         tenant=run.tree.prepared.tenant if run.tree.prepared else "",
     )
+
+
+def files_of(run: ActiveRun) -> "Folder":
+    """The workspace, without what is hidden from the agent's file tools."""
+    from treadle.tools.builtin.files.folder import Folder
+    from treadle.tools.builtin.files.toolset import Files
+
+    hide = [glob for each in run.agents[0].toolsets if isinstance(each, Files) for glob in listed(each.hide)]
+    return Folder(Path(run.state.start.workspace), _own_files(run), hide)
+
+
+def _own_files(run: ActiveRun) -> tuple[Path, ...]:
+    return *run.tree.store.files, data_dir()
 
 
 async def site_for_checks(run: ActiveRun) -> Site:

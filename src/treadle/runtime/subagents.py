@@ -59,7 +59,7 @@ def report_return(parent: ActiveRun, state: State) -> None:
     new = tuple(each for key, each in effects.of_run(state).items() if child.effects.get(key) != each)
     source = origins.of_run(state)
     clean = bool(source) and origins.has_clean_answer(state)
-    withheld = tuple(state.withheld[child.withheld :])
+    withheld = tuple(state.actions.withheld[child.withheld :])
     if (
         new
         or withheld

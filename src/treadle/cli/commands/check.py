@@ -23,8 +23,8 @@ from treadle.models import Router, connect, factory
 from treadle.runtime import launch
 from treadle.runtime.active_run import ActiveRun
 from treadle.runtime.context import Update
-from treadle.runtime.effects import LiveEffects, open_toolsets
 from treadle.runtime.journal import Journal, started
+from treadle.runtime.live_effects import LiveEffects, open_toolsets
 from treadle.runtime.routing import default_model, route_of, router_for
 from treadle.service.registry import Registry
 from treadle.tools.mcp import MCP, Inventory

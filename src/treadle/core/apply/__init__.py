@@ -20,7 +20,7 @@ def apply(state: State, event: e.Event) -> None:
     if not (
         kind in _AFTER_A_WAIT
         or (kind is e.Compacted and state.outcome)
-        or (type(event) is e.Noted and event.topic == "answer")
+        or (type(event) is e.Noted and event.topic in (e.ANSWER, e.WAITED))
     ):
         state.elapsed += gap
     if kind is e.Replied:
@@ -29,7 +29,7 @@ def apply(state: State, event: e.Event) -> None:
     _TRANSITIONS[kind](state, event)
     if state.script is not None and state.script.queued:
         scripts.admit(state, state.script)
-    if kind not in _STANDSTILL and state.outcome is None:  # a stopped run may be compacted
+    if kind not in _NO_PROGRESS and state.outcome is None:  # a stopped run may be compacted
         state.prior = None
 
 
@@ -54,7 +54,7 @@ def unfold(events: Sequence[e.Event]) -> Iterator[tuple[State, e.Event]]:
         apply(state, event)
 
 
-_STANDSTILL = {
+_NO_PROGRESS = {
     e.Stopped, e.Resumed, e.Forked, e.Configured, e.DepsGiven, e.Noted, e.Woken, e.Charged, e.Dispatched,
     e.Returned, e.Deferred, e.Withdrawn,
 }  # fmt: skip

@@ -10,13 +10,7 @@ from treadle.core import events as e
 from treadle.core.apply import children, history, reading, scripts
 from treadle.core.calls import arguments_of
 from treadle.core.errors import ToolError
-from treadle.core.messages import (
-    Call,
-    Result,
-    Results,
-    Text,
-    text_of,
-)
+from treadle.core.messages import Call, Result, Results, Text, text_of
 from treadle.core.outcomes import Waiting
 from treadle.core.secrets import MARK
 from treadle.core.state import LOAD_SKILL, RECALL, CallState, Grant, PeerMessage, State
@@ -49,7 +43,7 @@ def gated(state: State, event: e.Gated) -> None:
         changed = event.verdict == "ask" and (event.preview, event.diff) != shown
         if moot or ((changed or (event.repeats and not slot.repeatable)) and not _denied(slot)):
             slot.request = slot.decided = None
-    slot.ruling = slot.previous = event
+    slot.ruling, slot.gating = event, "done"
 
 
 def _take_edit(state: State, slot: CallState, call: Call, preview: str) -> None:
@@ -84,11 +78,11 @@ def decided(state: State, event: e.Decided) -> None:
     request = next(each for each in state.requests if each.id == event.request)
     reading.decided(state, event)
     if request.call is None:
-        state.review.decided, state.review.edit_error = event, None
-        if event.decision and event.decision.verb in ("approve", "escalate") and not event.decision.is_edit:
-            state.review.reviewer = (
-                (event.decision.to or state.review.reviewer) if event.decision.verb != "approve" else None
-            )
+        state.review.decided, state.review.edit_error, decision = event, None, event.decision
+        if decision and decision.verb == "escalate":
+            state.review.reviewer = decision.to or state.review.reviewer
+        elif decision and decision.verb == "approve" and not decision.is_edit:
+            state.review.reviewer = None
         return
     slot = state.batch[request.call]
     slot.decided, slot.edit_error = event, None
@@ -100,12 +94,12 @@ def _grant(state: State, slot: CallState) -> None:
     decision = slot.decided.decision if slot.decided else None
     if decision and decision.verb == "approve" and (decision.always or decision.rules) and slot.spec:
         if decision.always:
-            state.granted[slot.spec.name] = (decision.by, slot.spec)
-        elif slot.previous is not None:
-            state.grants.append(Grant(decision.rules, slot.spec, slot.previous.reasons, decision.by))
+            state.grants.tools[slot.spec.name] = (decision.by, slot.spec)
+        elif slot.ruling is not None:
+            state.grants.rules.append(Grant(decision.rules, slot.spec, slot.ruling.reasons, decision.by))
         for other in state.batch.values():
             if other.phase == "new" and other.call.tool == slot.call.tool and other.decided is None:
-                other.ruling = None
+                other.gating = "due"
 
 
 def call_started(state: State, event: e.CallStarted) -> None:

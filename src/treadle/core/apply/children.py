@@ -24,7 +24,7 @@ def returned(state: State, event: e.Returned) -> None:
     child.outcome, child.task = event.outcome, state.subagents.asked
     child.untrusted, child.clean = event.untrusted, event.clean
     child.withheld += len(event.withheld)
-    state.withheld += event.withheld
+    state.actions.withheld += event.withheld
     child.effects |= {effect.key: effect for effect in event.effects}
     for effect in child.effects.values() if event.outcome == "done" else event.effects:
         remember(state, effect)
@@ -35,11 +35,11 @@ def returned(state: State, event: e.Returned) -> None:
 
 def remember(state: State, effect: e.Effect) -> None:
     if state.start.ancestors:
-        state.effects[effect.key] = effect
+        state.actions.effects[effect.key] = effect
     if effect.status == "unknown":
-        state.doubts[effect.key] = Doubt(effect, state.seq)
+        state.actions.doubts[effect.key] = Doubt(effect, state.seq)
     elif effect.status == "ok":
-        state.doubts.pop(effect.key, None)
+        state.actions.doubts.pop(effect.key, None)
 
 
 def call_ended(state: State, slot: CallState, status: Status) -> None:
@@ -53,4 +53,4 @@ def call_ended(state: State, slot: CallState, status: Status) -> None:
 def _doubt(state: State, child: Child) -> None:
     for effect in child.effects.values():
         if effect.status == "ok":
-            state.doubts.setdefault(effect.key, Doubt(effect, state.seq))
+            state.actions.doubts.setdefault(effect.key, Doubt(effect, state.seq))

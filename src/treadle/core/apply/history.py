@@ -4,60 +4,46 @@ from collections.abc import Iterable
 
 from treadle.core import compaction, tokens, view
 from treadle.core import events as e
-from treadle.core.messages import (
-    Message,
-)
-from treadle.core.state import RECALL, State
+from treadle.core.messages import Message
+from treadle.core.state import RECALL, Conversation, State
 
 
 def add(state: State, message: Message) -> None:
-    state.conversation.messages.append(message)
-    state.conversation.sizes.append(size := tokens.of_message(message))
-    state.conversation.size += size
+    conversation = state.conversation
+    conversation.messages.append(message)
+    conversation.sizes.append(size := tokens.of_message(message))
+    conversation.size += size
 
 
 def rewrite(state: State, messages: Iterable[Message]) -> None:
     """The next request will not extend the last one."""
-    known = dict(zip(map(id, state.conversation.messages), state.conversation.sizes, strict=True))
-    state.conversation.messages, state.conversation.memo = view.unbound(messages), {}
-    state.conversation.sizes = [
-        known.get(id(message)) or tokens.of_message(message) for message in state.conversation.messages
-    ]
-    state.conversation.size = (
-        tokens.of_text(view.instructions(state))
-        + tokens.of_tools(state.conversation.shown)
-        + sum(state.conversation.sizes)
-    )
+    conversation = state.conversation
+    known = dict(zip(map(id, conversation.messages), conversation.sizes, strict=True))
+    conversation.messages, conversation.memo = view.unbound(messages), {}
+    conversation.sizes = [known.get(id(each)) or tokens.of_message(each) for each in conversation.messages]
+    fixed = tokens.of_text(view.instructions(state)) + tokens.of_tools(conversation.shown)
+    conversation.size = fixed + sum(conversation.sizes)
 
 
 def load(state: State, names: Iterable[str]) -> None:
-    state.conversation.loaded += [
-        name for name in dict.fromkeys(names) if name not in state.conversation.loaded
-    ]
-    if (shown := view.shown_tools(state)) != state.conversation.shown:
-        state.conversation.shown = shown
-        rewrite(state, state.conversation.messages)
+    conversation = state.conversation
+    conversation.loaded += [name for name in dict.fromkeys(names) if name not in conversation.loaded]
+    if (shown := view.shown_tools(state)) != conversation.shown:
+        conversation.shown = shown
+        rewrite(state, conversation.messages)
 
 
 def overflowed(state: State, window: int | None) -> None:
-    estimate = tokens.estimate(state)
-    state.conversation.overflow, state.conversation.learnt_window = (
-        True,
-        window or max(1, int(0.9 * estimate)),
-    )
-    if state.conversation.learnt_window > estimate:  # it did not fit, so the estimate was low
-        state.conversation.scale = min(
-            4.0, state.conversation.scale * state.conversation.learnt_window / max(estimate, 1.0)
-        )
+    conversation, estimate = state.conversation, tokens.estimate(state)
+    window = window or max(1, int(0.9 * estimate))
+    conversation.overflow, conversation.learnt_window = True, window
+    if window > estimate:  # it did not fit, so the estimate was low
+        conversation.scale = min(4.0, conversation.scale * window / max(estimate, 1.0))
 
 
-def forget_window(state: State) -> None:
-    (
-        state.conversation.learnt_window,
-        state.conversation.overflow,
-        state.conversation.scale,
-        state.conversation.offset,
-    ) = None, False, 1.0, 0.0
+def forget_window(conversation: Conversation) -> None:
+    conversation.learnt_window, conversation.overflow = None, False
+    conversation.scale, conversation.offset = 1.0, 0.0
 
 
 def cleared(state: State, event: e.Cleared) -> None:
@@ -68,9 +54,8 @@ def cleared(state: State, event: e.Cleared) -> None:
 def compacted(state: State, event: e.Compacted) -> None:
     state.usage += event.usage
     state.conversation.summary = event.summary
-    _make_room(
-        state, event.upto, compaction.compact(state, state.conversation.messages[: event.upto], event.summary)
-    )
+    old = state.conversation.messages[: event.upto]
+    _make_room(state, event.upto, compaction.compact(state, old, event.summary))
 
 
 def _make_room(state: State, upto: int, head: list[Message]) -> None:

@@ -8,15 +8,7 @@ from treadle.core import budget, markup, tokens, view
 from treadle.core import events as e
 from treadle.core.apply import history, reading
 from treadle.core.apply.calls import open_batch
-from treadle.core.messages import (
-    Assistant,
-    Part,
-    Reply,
-    Results,
-    Text,
-    User,
-    text_of,
-)
+from treadle.core.messages import Assistant, Part, Reply, Results, Text, User, text_of
 from treadle.core.outcomes import Done, Refused
 from treadle.core.secrets import MARK
 from treadle.core.state import DONE_WHEN, Budget, PeerMessage, State, Task
@@ -40,9 +32,8 @@ def said(state: State, event: e.Said) -> None:
     reading.said(state, event)
     state.subagents.heard.add(event.key)
     state.title = state.title or shorten(unmarked(text_of(event.content)), 120)
-    state.conversation.masked |= MARK in text_of(
-        event.content
-    )  # it was scrubbed before it reached the driver
+    # It may have been scrubbed before it reached the driver, so any mask counts.
+    state.conversation.masked |= MARK in text_of(event.content)
     state.conversation.pending.append(User(event.content))
     if not state.batch:
         history.hear(state)
@@ -74,7 +65,7 @@ def noticed(state: State, event: e.Noticed) -> None:
     elif event.topic == "last_turn":
         state.budget.closing, state.budget.told = budget.ending(state) or "turns", None
     elif event.topic == e.JOB:
-        state.lost_jobs = []
+        state.jobs.lost = []
     elif event.topic == "spin":
         task.attempts.nudged = True
     elif event.topic == "skill":
@@ -90,42 +81,40 @@ def noticed(state: State, event: e.Noticed) -> None:
 
 
 def replied(state: State, event: e.Replied) -> None:
-    reply, task = event.reply, state.task
+    reply, task, conversation = event.reply, state.task, state.conversation
     state.turns += 1
     task.answered = True
     state.outage = None
-    state.conversation.may_remind = False
-    state.conversation.rejected = reply.stop == "refused"
+    conversation.may_remind = False
+    conversation.rejected = reply.stop == "refused"
     state.budget.last_usage = reply.usage
     state.usage += reply.usage
-    state.conversation.scale, state.conversation.offset = tokens.correction(
-        state.conversation.size, reply.usage.input_tokens
-    )
+    conversation.scale, conversation.offset = tokens.correction(conversation.size, reply.usage.input_tokens)
     text, calls = reply.text, reply.calls
-    continues = task.continued and state.conversation.reply is not None
+    continues = task.continued and conversation.reply is not None
     if continues or text.strip():
         task.text = task.text + text if continues else text
     task.continued = reply.stop == "paused" and (continues or bool(text.strip()))
     if calls and reply.stop in ("end", "tools", "paused"):
         history.add(state, Assistant(reply.parts))
-        state.conversation.masked = state.conversation.masked or any(call.masks for call in calls)
+        conversation.masked = conversation.masked or any(call.masks for call in calls)
         if task.strikes:
             forgive_replies(task)
         open_batch(state, calls)
         return
     if parts := _kept(reply):
         history.add(state, Assistant(parts))
-    state.conversation.reply = reply
+    conversation.reply = reply
     if reply.stop == "context_full":
         history.overflowed(
             state, reply.usage.tokens if reply.usage.tokens > tokens.estimate(state) / 2 else None
         )
     elif reply.stop in ("end", "tools"):
         empty = reply.stop == "tools" or markup.is_blank(text)
-        state.conversation.flaw = (
+        conversation.flaw = (
             "call_as_text" if markup.is_call(text, state.specs) else "empty" if empty else None
         )
-        task.strikes[state.conversation.flaw or "end"] += 1
+        task.strikes[conversation.flaw or "end"] += 1
     else:
         task.strikes[reply.stop] += 1
 

@@ -9,41 +9,43 @@ from treadle.core.apply.messages import forgive_replies
 from treadle.core.messages import NO_USAGE, ToolSpec
 from treadle.core.outcomes import Cancelled, Done, Incomplete, Refused
 from treadle.core.secrets import MARK
-from treadle.core.state import INCLUDE, Outage, State, SubAgents
+from treadle.core.state import INCLUDE, Grants, Outage, State, SubAgents
 
 
 def configured(state: State, event: e.Configured) -> None:
-    old, new = state.setup, event.setup
+    old, new, conversation = state.setup, event.setup, state.conversation
     state.setup, state.specs = new, {spec.name: spec for spec in new.tools}
     reading.configured(state, event)
-    state.conversation.masked |= MARK in new.instructions
-    if state.conversation.briefing is None:
-        state.conversation.briefing = (
-            budget.briefing(new.limits) if event.briefing is None else event.briefing
-        )
+    conversation.masked |= MARK in new.instructions
+    if conversation.briefing is None:
+        conversation.briefing = budget.briefing(new.limits) if event.briefing is None else event.briefing
         state.budget.told = new.limits
     if new.limits != old.limits:
         state.budget.closing, state.budget.summed_up = None, False
     if (new.models, new.window) != (old.models, old.window):
-        history.forget_window(state)
+        history.forget_window(conversation)
     if (new.models, new.settings) != (old.models, old.settings):
         forgive_replies(state.task)
     if (new.settings, new.profiles, new.output) != (old.settings, old.profiles, old.output):
-        state.conversation.adaptations.clear()  # what was rejected may have been put right
+        conversation.adaptations.clear()  # what was rejected may have been put right
     shown = view.shown_tools(state)
-    if (new.instructions, shown, new.output) != (
-        old.instructions,
-        state.conversation.shown,
-        old.output,
-    ) or not state.conversation.size:
-        state.conversation.shown = shown
-        history.rewrite(state, state.conversation.messages)
-    state.conversation.memo = {}
-    for name, (person, granted) in state.granted.items():
+    is_same_view = (new.instructions, shown, new.output) == (old.instructions, conversation.shown, old.output)
+    if not (is_same_view and conversation.size):
+        conversation.shown = shown
+        history.rewrite(state, conversation.messages)
+    conversation.memo = {}
+    _rebind(state)
+
+
+def _rebind(state: State) -> None:
+    """Bind grants and open calls to the tools as they are now defined, or void what was decided on them."""
+    for name, (person, granted) in state.grants.tools.items():
         if _only_gained_options(granted, state.specs.get(name)):
-            state.granted[name] = person, state.specs[name]
+            state.grants.tools[name] = person, state.specs[name]
     for slot in state.batch.values():
         spec = state.specs.get(slot.call.tool)
+        if slot.gating == "postponed":  # other rules may leave nothing to ask
+            slot.gating = "due"
         if slot.spec == spec or slot.phase not in ("new", "lost"):
             continue
         if _only_gained_options(slot.spec, spec):
@@ -51,7 +53,7 @@ def configured(state: State, event: e.Configured) -> None:
             continue
         # An approval is bound to the definition (rule 10), and so is the claim that repeating is safe.
         slot.spec = spec if slot.phase == "new" or slot.repeatable else None
-        slot.ruling = slot.request = slot.decided = None
+        slot.start_over()
 
 
 def _only_gained_options(old: ToolSpec | None, new: ToolSpec | None) -> bool:
@@ -69,7 +71,7 @@ def resumed(state: State, event: e.Resumed) -> None:
     if isinstance(state.outcome, Incomplete):
         state.review.check = None  # the world may have been put right since
         if state.outcome.reason == "context_full" and state.conversation.learnt_window is not None:
-            history.forget_window(state)
+            history.forget_window(state.conversation)
     if state.outcome is not None:
         state.failure = state.veto = state.budget.capped = None
     state.outcome = None
@@ -78,14 +80,15 @@ def resumed(state: State, event: e.Resumed) -> None:
     for slot in state.batch.values():
         if slot.phase in ("running", "parked"):
             slot.phase, slot.parked = "lost", None
-        elif slot.phase == "new":
-            slot.ruling = None  # today's rules decide
+        elif slot.phase == "new":  # today's rules decide
+            is_held = event.approvals_remain and slot.request is not None and slot.request.kind == "approval"
+            slot.gating = "postponed" if is_held and slot.gating != "due" else "due"
 
 
 def _lose_jobs(state: State, kept: tuple[int, ...] = ()) -> None:
-    lost = [job for job in state.jobs.values() if job.running and job.id not in kept]
-    state.lost_jobs += lost
-    state.jobs.update({job.id: replace(job, running=False) for job in lost})
+    lost = [job for job in state.jobs.running() if job.id not in kept]
+    state.jobs.lost += lost
+    state.jobs.known.update({job.id: replace(job, running=False) for job in lost})
 
 
 def deps_given(state: State, event: e.DepsGiven) -> None:
@@ -94,14 +97,13 @@ def deps_given(state: State, event: e.DepsGiven) -> None:
 
 def forked(state: State, event: e.Forked) -> None:
     state.is_fork, state.task.answered = True, False
-    state.granted.clear()
-    state.grants.clear()
+    state.grants = Grants()
     _lose_jobs(state)
     state.subagents = SubAgents(asked=state.subagents.asked)  # they stay with the other run
     state.veto = state.outage = state.workspace = None
     state.review.check = state.review.request = state.review.decided = state.trace = None
     for slot in state.batch.values():
-        slot.ruling = slot.request = slot.decided = None
+        slot.start_over()
     history.rewrite(state, state.conversation.messages)
 
 
@@ -111,7 +113,7 @@ def noted(state: State, event: e.Noted) -> None:
     if event.adaptation is not None:
         state.conversation.adaptations.append(event.adaptation)
     if event.job is not None:
-        state.jobs[event.job.id] = event.job
+        state.jobs.known[event.job.id] = event.job
     if event.workspace is not None:
         state.workspace = event.workspace
         state.conversation.new_workspace = event.workspace.phase == "ready" and state.turns > 0

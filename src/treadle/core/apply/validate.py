@@ -98,6 +98,8 @@ def _cannot_start(state: State, slot: CallState) -> str | None:
         )
     if slot.phase != "new":
         return "it has already started"
+    if slot.gating == "postponed":
+        return "it has not been gated since the run was resumed"
     for other in state.batch.values():
         if other.verdict is None and other.phase == "new":
             return "its batch has not been gated"

@@ -184,3 +184,8 @@ class Toolset(Protocol):
 
     def open(self, site: Site) -> AbstractAsyncContextManager[Toolbox]:
         """Raises `ConfigError` when it can never work here, and `ToolSourceError` when it fails now."""
+
+
+def starts_nothing(toolset: Toolset) -> bool:
+    """Whether opening it has no effects, so that replay may open it too."""
+    return vars(type(toolset)).get("starts_nothing", False) is True  # a subclass may start anything

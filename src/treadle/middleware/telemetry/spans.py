@@ -70,8 +70,7 @@ class Tracing:
     def _earlier(self, mail: Sequence[Event]) -> Context | None:
         """A task is one trace, whichever processes drive it. The next message begins another."""
         state = self._state
-        ended = state.prior is not None and not isinstance(state.prior, Waiting)
-        if state.trace is None or (ended and any(isinstance(each, Said) for each in mail)):
+        if state.trace is None or (state.task_is_over and any(isinstance(each, Said) for each in mail)):
             return None
         return _W3C.extract({"traceparent": state.trace})
 
