@@ -66,6 +66,6 @@ def test_what_the_model_was_told_with_a_result_is_shown():
         e.CallFinished("c", (Text("It broke."),), "error", addendum="\n\n[One letter was sent.]"),
     ]
     export.write({"r": journal}, "run.jsonl")
-    assert "told the model: [One letter was sent.]" in treadle("show", "run.jsonl").stdout
+    assert "Told the model: [One letter was sent.]" in treadle("show", "run.jsonl").stdout
     assert "[One letter was sent.]" in treadle("show", "run.jsonl", "--html").stdout
     assert Trace.of("run.jsonl").calls[0].result.endswith("[One letter was sent.]")

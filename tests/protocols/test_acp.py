@@ -35,7 +35,9 @@ server.run()
 
 
 class Editor:
-    def __init__(self, *choices):
+    def __init__(self, *choices, forms=None):
+        """`forms` are what the person fills in, or None to close one. Without them, the editor has none."""
+        self.forms, self.options = forms, []
         self.updates, self.asked, self.choices = [], [], list(choices)
         self.lingering = asyncio.Event()
 
@@ -46,14 +48,22 @@ class Editor:
 
     async def request_permission(self, options, session_id, tool_call, **_):
         self.asked.append(tool_call)
+        self.options = [option.option_id for option in options]
         if (kind := self.choices.pop(0)) is None:
             return schema.RequestPermissionResponse(outcome=schema.DeniedOutcome())
-        chosen = next(option.option_id for option in options if option.kind == kind)
+        chosen = next(option.option_id for option in options if kind in (option.kind, option.option_id))
         return schema.RequestPermissionResponse(outcome=schema.AllowedOutcome(option_id=chosen))
+
+    async def create_elicitation(self, message, mode, **_):
+        if (filled := self.forms.pop(0)) is None:
+            return schema.CancelElicitationResponse(action="cancel")
+        assert filled.keys() <= mode.requested_schema.properties.keys()
+        return schema.AcceptElicitationResponse(action="accept", content=filled)
 
     async def begin(self, connection, folder, servers=()):
         self.connection = connection
-        await connection.initialize(protocol_version=acp.PROTOCOL_VERSION)
+        offer = schema.ClientCapabilities(elicitation={"form": {}} if self.forms else None)
+        await connection.initialize(protocol_version=acp.PROTOCOL_VERSION, client_capabilities=offer)
         self.session = (await connection.new_session(cwd=str(folder), mcp_servers=list(servers))).session_id
 
     async def say(self, text, *more):
@@ -73,11 +83,11 @@ class Editor:
 
 
 @asynccontextmanager
-async def opened(project, *choices, file=None, servers=()):
-    editor = Editor(*choices)
+async def opened(project, *choices, file=None, servers=(), forms=None):
+    editor = Editor(*choices, forms=forms)
     (reader, writer), theirs = [await asyncio.open_connection(sock=each) for each in socket.socketpair()]
     serving = asyncio.create_task(serve(Agent.load(file or project.file), project.store, theirs))
-    connection = acp.connect_to_agent(editor, writer, reader)
+    connection = acp.connect_to_agent(editor, writer, reader, use_unstable_protocol=bool(forms))
     try:
         await editor.begin(connection, project.folder, servers)
         yield editor
@@ -117,8 +127,17 @@ async def test_an_approval_is_a_permission_request(project, choices, paid):
         assert [await editor.say(PAY), await editor.say(PAY)] == ["end_turn", "end_turn"]
     assert (project.paid, len(editor.asked)) == (paid, len(choices))
     assert editor.asked[0].raw_input == {"to": "ada"}
+    assert "edit" not in editor.options
     assert editor.statuses[-1] == ("completed" if len(paid) == 2 else "failed")
     assert [run.run for run in await Runs(project.store).list()] == [editor.session]
+
+
+async def test_an_editor_with_forms_can_edit_a_call_and_correct_an_answer(project):
+    file, forms = project.agent("checked", "review: always"), [None, {"set_to": "bo"}, {"answer": "Paid."}]
+    async with opened(project, "edit", "edit", "edit", file=file, forms=forms) as editor:
+        assert await editor.say(PAY) == "end_turn"
+    assert (project.paid, len(editor.asked)) == (["bo"], 3)  # closing the form decided nothing
+    assert (await Runs(project.store).get(editor.session)).outcome.output == "Paid."
 
 
 async def test_a_dry_run_and_its_withheld_calls_are_marked(project):

@@ -93,8 +93,8 @@ async def test_an_approval_is_an_elicitation_and_only_a_yes_runs_the_call(projec
         result = await client.call_tool("clerk", PAY)
     assert said in text(result)
     assert project.paid == paid
-    assert [each.message.split()[:5] for each in shown] == [["clerk", "wants", "to", "call", "pay."]]
-    assert '"to": "ada"' in shown[0].message
+    assert [each.message.split()[:5] for each in shown] == [["clerk", "wants", "to", "run", "pay:"]]
+    assert 'to: "ada"' in shown[0].message
 
 
 @both_eras
@@ -106,7 +106,7 @@ async def test_questions_reviews_and_a_sub_agents_requests_are_elicitations(proj
     async with connect(project, mode, *replies, files=[boss], shown=shown) as client:
         result = await client.call_tool("boss", {"prompt": task})
     assert (result.is_error, "Grace" in text(result)) == (False, True)
-    assert [each.message.split("\n")[0] for each in shown] == ["Who?", "Review this answer of boss:"]
+    assert [each.message.split("\n")[0] for each in shown] == ["Who?", "boss has an answer ready for review:"]
 
 
 @pytest.mark.parametrize(("mode", "heard"), [("legacy", "yes"), ("auto", "None")])

@@ -49,7 +49,7 @@ async def test_a_file_is_kept_as_it_was_attached_and_goes_with_one_answer(model)
     waiting = await agent.run("Go")
     run = waiting.run
     assert await runs.attachments(run) == {"r.csv": b"1,2", "R-2.csv": b"1,2"}
-    assert "Attached: r.csv (3 bytes), R-2.csv (3 bytes)" in message_of(waiting.requests[0])
+    assert "Attached: r.csv (3 bytes)\nAttached: R-2.csv (3 bytes)" in message_of(waiting.requests[0])
     waiting = await agent.resume(await runs.review(waiting.requests[0].id, "retry"))
     done = await agent.resume(await runs.approve(waiting.requests[0].id))
     assert done.attachments == waiting.requests[0].attachments

@@ -6,15 +6,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from treadle.cli import options
-from treadle.cli.terminal.words import Idle
-from treadle.core.decide import is_unfinished
 from treadle.core.errors import ConfigError
 from treadle.core.events import Event, Started
 from treadle.core.setup import AgentSource
 from treadle.core.state import last_setup
-from treadle.core.summary import Summary
 from treadle.stores import open_store
-from treadle.stores.store import SqlStore
 
 if TYPE_CHECKING:
     from treadle.runtime.agent import Agent
@@ -32,28 +28,6 @@ async def journals_of(run: str, store: str | None) -> Journals:
         raise ConfigError(f"There is no file {run}. Give a run's id, or a file that `treadle export` wrote.")
     opened = open_store(store)
     return await opened.journals((await opened.summary(run)).run)
-
-
-async def why_idle(summary: Summary, store: SqlStore) -> Idle:
-    if not is_unfinished(summary):
-        return None
-    root = summary if summary.parent is None else await store.summary(summary.root)
-    if not await store.driven(root.run) and await is_paused(root, store):
-        return "paused"
-    if summary.outcome is not None:
-        return None
-    if root.retry_at is not None:
-        return "deferred"
-    if await store.driven(root.run):
-        return None
-    return "queued" if await store.is_served(root.agent) else "no driver"
-
-
-async def is_paused(root: Summary | Started, store: SqlStore) -> bool:
-    """A pause holds the runs that a service started, or would now go on with."""
-    if not await store.is_paused(root.agent):
-        return False
-    return "trigger" in root.labels or await store.is_served(root.agent)
 
 
 @dataclass(frozen=True)

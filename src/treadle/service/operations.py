@@ -32,6 +32,7 @@ from treadle.service.access import OWNER, Caller, Scope
 from treadle.service.admission import Message
 from treadle.service.context import ServiceContext
 from treadle.service.errors import Conflict, Forbidden, Unserved
+from treadle.service.idle import Idle, why_idle
 from treadle.service.registry import BrokenFile, Reloaded
 from treadle.service.request_history import History, history_of
 from treadle.service.status import AgentStatus
@@ -350,8 +351,8 @@ class Operations:
                     return attachments.read(journal, [each]).popitem()[1]
         raise NotFound(f"Run {summary.run} has no such attached file.")
 
-    async def is_driven(self, run: Summary) -> bool:
-        return await self._store.driven(run.run)
+    async def why_idle(self, run: Summary) -> Idle:
+        return await why_idle(run, self._store)
 
     async def still_open(self, among: Sequence[Request]) -> list[Request]:
         return await self._store.still_open(among)

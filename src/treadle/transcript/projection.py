@@ -270,18 +270,13 @@ def text_in(event: e.Event) -> str:
             return "\n\n".join(files.values())
         case e.Checked(failure):
             return failure or ""
+        case e.Requested(request):
+            return request.edit_error
         case e.Stopped(Done(output)):
             return words.pretty(output)
         case e.Stopped(outcome) | e.Vetoed(outcome):
             return getattr(outcome, "detail", "")
     return ""
-
-
-def describe_veto(veto: e.Vetoed) -> str:
-    """Its outcome's `detail` says why."""
-    subject = "a message" if veto.subject == "message" else "the model's reply"
-    verb = "blocked" if veto.outcome.name == "refused" else "failed on"
-    return f"Middleware {verb} {subject}, which was not recorded"
 
 
 def _thoughts(reply: Reply) -> list[str]:

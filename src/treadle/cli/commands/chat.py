@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from treadle.cli import INTERRUPTED, mcp_prompts, options
-from treadle.cli.commands.show import transcript
 from treadle.cli.load_run import journals_of, recorded
 from treadle.cli.runner import display_for, drive
 from treadle.cli.signals import cancelling, in_loop
 from treadle.cli.terminal import keyboard, output, words
+from treadle.cli.terminal.event_lines import transcript
 from treadle.cli.terminal.outcome import conclude, ending, exit_code
 from treadle.cli.terminal.progress import Quiet
 from treadle.cli.terminal.styled import Line, Span, dim, table

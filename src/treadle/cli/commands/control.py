@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from treadle.cli import options
-from treadle.cli.load_run import Recorded, is_paused, recorded, why_idle
+from treadle.cli.load_run import Recorded, recorded
 from treadle.cli.runner import display_for, drive
 from treadle.cli.signals import in_loop
 from treadle.cli.terminal import keyboard, output, words
@@ -24,8 +24,9 @@ from treadle.runtime import launch
 from treadle.runtime.context import TreeContext
 from treadle.runtime.prompts import content_of
 from treadle.runtime.runs import Runs
+from treadle.service.idle import is_paused, why_idle
 from treadle.stores import open_store
-from treadle.transcript.waiting import pause_of
+from treadle.transcript.delays import pause_of
 
 
 @click.command()

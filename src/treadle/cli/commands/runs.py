@@ -6,7 +6,6 @@ import time
 import click
 
 from treadle.cli import options
-from treadle.cli.load_run import why_idle
 from treadle.cli.signals import in_loop
 from treadle.cli.terminal import output, words
 from treadle.cli.terminal.styled import Line, Span, dim, render, table, width
@@ -15,6 +14,7 @@ from treadle.core.outcomes import Done, NotDone, Waiting
 from treadle.core.ports.store import Query
 from treadle.core.summary import Summary, report
 from treadle.core.truncation import shorten
+from treadle.service.idle import why_idle
 from treadle.stores import copy_store, open_store
 from treadle.stores.maintenance import Reason
 from treadle.stores.store import SqlStore

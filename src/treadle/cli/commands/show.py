@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import Any
 
 import click
@@ -10,10 +9,10 @@ import msgspec
 from msgspec.structs import replace
 
 from treadle.cli import options
-from treadle.cli.load_run import journals_of, why_idle
+from treadle.cli.load_run import journals_of
 from treadle.cli.signals import in_loop
 from treadle.cli.terminal import output, words
-from treadle.cli.terminal.event_lines import EventFormatter
+from treadle.cli.terminal.event_lines import transcript
 from treadle.cli.terminal.outcome import ending
 from treadle.cli.terminal.styled import Line, Span, dim, table
 from treadle.core import events as e
@@ -21,14 +20,10 @@ from treadle.core.outcomes import Waiting
 from treadle.core.state import last_setup
 from treadle.core.summary import Summary, report
 from treadle.replay.raw_request import no_turn, request_of
+from treadle.service.idle import Idle, why_idle
 from treadle.stores import open_store
 from treadle.transcript.context_usage import SHARES, TurnUsage, usage_by_turn
-from treadle.transcript.projection import (
-    Ending,
-    Message,
-    Turn,
-    project,
-)
+from treadle.transcript.projection import Turn, project
 from treadle.transcript.summaries import by_parent, summaries_of
 
 
@@ -94,36 +89,7 @@ async def show(
         output.write_lines([*_page(journal, summaries, full, idle), *ending(summary, idle, agent)])
 
 
-def transcript(journal: Sequence[e.Event], full: bool = False, part: slice = slice(None)) -> Iterator[Line]:
-    formatter, shown = EventFormatter(None, full=full), range(len(journal))[part]
-    repeated = set() if full else _repeated_tries(journal)
-    for position, event in enumerate(journal):
-        entry, lines = formatter.add(event)
-        if isinstance(entry, Turn) and entry.reply is not None:
-            lines += [*formatter.text(entry), *formatter.actions(entry)]
-        elif isinstance(entry, Message):
-            lines = [[], *lines, []]
-        elif isinstance(entry, Ending) and position < len(journal) - 1:
-            lines = [[words.status(entry.outcome)]]
-        if position in repeated:
-            lines = [] if position - 1 in repeated else [[dim("  … more such tries; --full shows them")]]
-        if position in shown:
-            yield from lines
-
-
-def _repeated_tries(journal: Sequence[e.Event]) -> set[int]:
-    """The positions between the first and the last of tries that met one fault. A night has hundreds."""
-    steps = [(at, each) for at, each in enumerate(journal) if not isinstance(each, e.Resumed | e.Woken)]
-    repeated: set[int] = set()
-    for fault, group in groupby(steps, lambda step: isinstance(step[1], e.Deferred) and step[1].detail):
-        if fault and len(tries := [at for at, _ in group]) > 2:
-            repeated.update(range(tries[0] + 1, tries[-2] + 1))
-    return repeated
-
-
-def _page(
-    journal: Sequence[e.Event], summaries: Sequence[Summary], full: bool, idle: words.Idle
-) -> Iterator[Line]:
+def _page(journal: Sequence[e.Event], summaries: Sequence[Summary], full: bool, idle: Idle) -> Iterator[Line]:
     summary = summaries[0]
     models = last_setup(journal).models
     parent = f"sub-agent of {summary.parent}" if summary.parent else ""
@@ -139,7 +105,7 @@ def _page(
     yield []
 
 
-def _tree(summaries: Sequence[Summary], idle: words.Idle) -> Iterator[Line]:
+def _tree(summaries: Sequence[Summary], idle: Idle) -> Iterator[Line]:
     children = by_parent(summaries)
 
     def rows(node: Summary, branch: str, trunk: str) -> Iterator[Line]:

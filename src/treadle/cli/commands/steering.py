@@ -11,7 +11,7 @@ from treadle.cli.terminal import output
 from treadle.core.errors import NotFound
 from treadle.core.setup import AgentSource
 from treadle.stores import open_store
-from treadle.transcript.waiting import pause_of
+from treadle.transcript.delays import pause_of
 from treadle.util.text import suggest
 
 _which = options.together(

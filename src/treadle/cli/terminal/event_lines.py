@@ -1,6 +1,8 @@
 """A run's events as lines: briefly while it runs, and at length in a transcript."""
 
 import json
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from treadle.cli.terminal import words
 from treadle.cli.terminal.styled import Line, Span, Style, block, dim
@@ -9,22 +11,24 @@ from treadle.core import events as e
 from treadle.core.outcomes import Decision
 from treadle.core.state import RUN_CODE
 from treadle.core.truncation import shorten
+from treadle.transcript.notices import heading_of
 from treadle.transcript.projection import (
     CallEntry,
+    Ending,
     Entry,
     InnerCalls,
     Message,
     Notice,
     Projection,
     Turn,
-    describe_veto,
     text_in,
 )
-from treadle.transcript.waiting import describe_wait
 from treadle.util.words import STOPS
 
 GUTTER = (dim("  │ "),)
-EXCERPT = 2000  # characters of a result in a transcript
+_EXCERPT = 2000  # characters of a result in a transcript
+
+_TONES: dict[str, Style] = {"quiet": "dim", "waiting": "yellow", "failed": "red"}
 
 
 class EventFormatter:
@@ -66,14 +70,17 @@ class EventFormatter:
             case InnerCalls(calls), _:
                 return [self._call(call) for call in calls]
             case CallEntry() as call, e.CallFinished() as result:
-                return [*self._result(call, result), *self._told(result.addendum.strip())]
+                told = result.addendum.strip()
+                return [*self._result(call, result), *(self._under("Told the model", told) if told else ())]
             case CallEntry() as call, e.Gated(_, verdict, by, edit=None) if (
                 self._whole and verdict != "allow"
             ):
                 return _note(f"{name_of(call)}: {verdict}, by {by}")
             case Message(), _ if self._whole or self._mid_task:
                 return block(self._fit(text_in(event), 2), "bold", [Span("> ", "cyan")])
-            case Notice() | CallEntry(), _:
+            case Notice(), _ if self._whole or _is_news(event):
+                return self._notice(event)
+            case CallEntry(), e.Requested() | e.Decided() if self._whole or _is_news(event):
                 return self._notice(event)
         return []
 
@@ -89,9 +96,6 @@ class EventFormatter:
         arguments = entry.call.arguments if given is None else ", ".join(pairs)
         return [Span(head, "cyan"), f"({self._fit(arguments, len(head) + 2)})"]
 
-    def _told(self, text: str) -> list[Line]:
-        return _note(f"told the model: {self._fit(text, 20)}") if text else []
-
     def _result(self, call: CallEntry, event: e.CallFinished) -> list[Line]:
         style: Style = "green" if event.status == "ok" else "red" if event.status == "error" else "yellow"
         status = "" if event.status == "ok" else f" {event.status}"
@@ -102,7 +106,7 @@ class EventFormatter:
         text = words.content(event.content).strip("\n")
         took = words.span_of(call.last_seconds) if call.last_seconds >= 0.1 else ""
         if self._whole and ("\n" in text or len(text) > 100):
-            shown = text if self._full else text[:EXCERPT]
+            shown = text if self._full else text[:_EXCERPT]
             rest = f"… {words.count(len(text) - len(shown), 'more character')}; --full shows them"
             lead = [dim("    │ ")]
             return [[head, dim(took)], *block(shown, lead=lead), *block(rest * (shown != text), "dim", lead)]
@@ -112,62 +116,59 @@ class EventFormatter:
         return [[head, self._fit(text, len(head.text) + len(tail)), dim(tail)]]
 
     def _notice(self, event: e.Event) -> list[Line]:
+        if (heading := heading_of(event, words.exact_moment)) is None:  # the run was resumed
+            return [[dim(f"resumed {words.moment(event.at)}")]] if self._begun else []
         match event:
-            case e.Noted("warning", text):
-                return _note(f"warning: {text}", "yellow")
-            case e.Noticed(_, text):
-                return self._told(text)
-            case e.Imported(messages) if self._whole:
-                shown = block(text_in(event), "dim", GUTTER) if self._full else []
-                return [*_note(f"Imported {words.count(len(messages), 'earlier message')}."), *shown]
-            case e.Vetoed():
-                return _note(f"{describe_veto(event)}.", "yellow")
-            case e.ModelFailed("overflow", message):
-                return _note(message, "yellow")
-            case e.WaitStarted() | e.EventReceived():
-                return _note(f"{describe_wait(event, words.exact_moment)}.")
-            case e.Deferred(detail=detail):
-                return _note(f"{describe_wait(event, words.exact_moment)}. {self._fit(detail, 4)}", "yellow")
+            case e.Noted(topic, text):
+                return _note(f"{topic}: {text}", _TONES[heading.tone])
+            case e.Requested(request) if not request.edit_error:
+                return _note(f"{request.kind} {request.id}: {shorten(request.text, 200)}", "yellow")
+            case e.Decided(request, decision):
+                return _note(f"request {request}: {heading.text}") + self._edit(decision)
             case e.Forked(run, turn):
                 return _note(f"Forked from run {run} at turn {turn}.")
-            case e.Included(files):
-                return _note(f"Added to the instructions: {', '.join(files) or 'no file'}.")
-            case e.Cleared():
-                return _note("Cleared old results from the context, to make room.")
-            case e.Compacted(upto, summary):
-                return _note(f"Summarised {words.count(upto, 'message')}: {self._fit(summary, 30)}")
-            case e.Checked(str(failure)):
-                return _note(self._fit(failure, 4), "yellow")
-            case e.Decided(request, decision):
-                return _note(f"request {request}: {_decided(decision)}") + self._edit(decision)
-            case e.Requested(request) if request.edit_error:
-                return _note(f"The edit was not taken: {self._fit(request.edit_error, 28)}", "yellow")
-        return self._detail(event) if self._whole else []
+            case e.Imported() | e.Included() | e.Vetoed():  # a veto's text is in the outcome that follows
+                shown = text_in(event) if self._full else ""
+                return _note(f"{heading.text}.", _TONES[heading.tone]) + block(shown, "dim", GUTTER)
+        return self._under(heading.text, text_in(event), _TONES[heading.tone])
+
+    def _under(self, heading: str, text: str, style: Style = "dim") -> list[Line]:
+        return _note(f"{heading}: {self._fit(text, len(heading) + 6)}" if text else f"{heading}.", style)
 
     def _edit(self, decision: Decision | None) -> list[Line]:
         if decision is None or not decision.is_edit:
             return []
-        return _note(f"edited: {self._fit(decision.answer or edits.described(decision), 12)}")
-
-    def _detail(self, event: e.Event) -> list[Line]:
-        """What someone who watches the run knows already, or reads in its outcome."""
-        match event:
-            case e.Requested(request):
-                return _note(f"{request.kind} {request.id}: {shorten(request.text, 200)}", "yellow")
-            case e.ModelFailed(_, message):
-                return _note(message, "red")
-            case e.SummedUp(text):
-                return block(text, lead=GUTTER)
-            case e.Noted(topic, text):
-                return _note(f"{topic}: {text}")
-            case e.CancelRequested(by):
-                return _note(f"Cancelled by {by}." if by else "Cancelled.")
-            case e.Resumed() if self._begun:
-                return [[dim(f"resumed {words.moment(event.at)}")]]
-        return []
+        return self._under("edited", decision.answer or edits.described(decision))
 
     def _fit(self, text: str, used: int) -> str:
         return text if self._columns is None else shorten(text, max(20, self._columns - used))
+
+
+def transcript(journal: Sequence[e.Event], full: bool = False, part: slice = slice(None)) -> Iterator[Line]:
+    formatter, shown = EventFormatter(None, full=full), range(len(journal))[part]
+    repeated = set() if full else _repeated_tries(journal)
+    for position, event in enumerate(journal):
+        entry, lines = formatter.add(event)
+        if isinstance(entry, Turn) and entry.reply is not None:
+            lines += [*formatter.text(entry), *formatter.actions(entry)]
+        elif isinstance(entry, Message):
+            lines = [[], *lines, []]
+        elif isinstance(entry, Ending) and position < len(journal) - 1:
+            lines = [[words.status(entry.outcome)]]
+        if position in repeated:
+            lines = [] if position - 1 in repeated else [[dim("  … more such tries; --full shows them")]]
+        if position in shown:
+            yield from lines
+
+
+def _repeated_tries(journal: Sequence[e.Event]) -> set[int]:
+    """The positions between the first and the last of tries that met one fault. A night has hundreds."""
+    steps = [(at, each) for at, each in enumerate(journal) if not isinstance(each, e.Resumed | e.Woken)]
+    repeated: set[int] = set()
+    for fault, group in groupby(steps, lambda step: isinstance(step[1], e.Deferred) and step[1].detail):
+        if fault and len(tries := [at for at, _ in group]) > 2:
+            repeated.update(range(tries[0] + 1, tries[-2] + 1))
+    return repeated
 
 
 def name_of(entry: CallEntry) -> str:
@@ -180,13 +181,16 @@ def _indent(entry: CallEntry) -> str:
     return "    " if entry.made_seq else "  "
 
 
-def _decided(decision: Decision | None) -> str:
-    if decision is None:
-        return "expired"
-    how = [decision.verb, "always" * decision.always, f"to {decision.to}" if decision.to else ""]
-    how += [f"and always {' and '.join(decision.rules)}"] * bool(decision.rules)
-    said = f"{' '.join(filter(None, how))}, by {decision.by or 'a person'}"
-    return f"{said}: {decision.text}" if decision.text and decision.verb != "answer" else said
+def _is_news(event: e.Event) -> bool:
+    """False for what someone who watches the run knows already, or reads in its outcome."""
+    match event:
+        case e.Noted(topic):
+            return topic == "warning"
+        case e.ModelFailed(fault):
+            return fault == "overflow"
+        case e.Requested(request):
+            return bool(request.edit_error)
+    return not isinstance(event, e.Imported | e.SummedUp | e.CancelRequested | e.Resumed)
 
 
 def _note(text: str, style: Style = "dim") -> list[Line]:

@@ -18,9 +18,7 @@ from treadle.core import events as e
 from treadle.core.messages import NO_USAGE
 from treadle.core.truncation import shorten
 from treadle.runtime.context import Update
-from treadle.transcript.projection import (
-    Turn,
-)
+from treadle.transcript.projection import Turn
 
 Row = list[Segment]
 

@@ -11,9 +11,7 @@ from treadle.cli.terminal.live import Row, Terminal
 from treadle.cli.terminal.styled import Line, safe, safe_lines
 from treadle.core import events as e
 from treadle.runtime.context import Update
-from treadle.transcript.projection import (
-    Turn,
-)
+from treadle.transcript.projection import Turn
 
 # With HTML on, a reply that mentions List<T> would lose it.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])

@@ -11,7 +11,8 @@ from treadle.cli.terminal.styled import Line, Span, block, dim
 from treadle.core.outcomes import Cancelled, Done, Failed, Incomplete, Limited, Outcome, Waiting
 from treadle.core.summary import Summary, report
 from treadle.core.truncation import shorten
-from treadle.transcript.waiting import delay_of, pause_of
+from treadle.service.idle import Idle
+from treadle.transcript.delays import delay_of
 
 _MOST_PLANNED = 50
 _RAISE = {
@@ -28,7 +29,7 @@ def conclude(summary: Summary, as_json: bool, quiet: bool = False) -> int:
     if as_json:
         output.write_json(report(summary))
     elif isinstance(outcome, Done):
-        output.write(answer(outcome))
+        output.write(_answer(outcome))
     if summary.dry_run or not (quiet and isinstance(outcome, Done)):
         output.tell_lines(ending(summary))
     if click.get_current_context().params.get("store") == ":memory:" and not isinstance(outcome, Done):
@@ -42,20 +43,17 @@ def exit_code(summary: Summary) -> int:
     return (summary.outcome or Waiting).exit_code
 
 
-def answer(done: Done[Any]) -> str:
+def _answer(done: Done[Any]) -> str:
     text = done.output if isinstance(done.output, str) else output.to_json(done.output)
     return text if text.endswith("\n") else f"{text}\n"
 
 
-def ending(summary: Summary, idle: words.Idle = None, root_agent: str = "") -> list[Line]:
+def ending(summary: Summary, idle: Idle = None, root_agent: str = "") -> list[Line]:
     outcome, facts = summary.outcome, f" · {words.totals(summary)} · run {summary.run}"
     lines: list[Line] = [*_plan(summary), [words.status(outcome, idle, summary.dry_run), dim(facts)]]
-    if (delay := delay_of(summary, words.exact_moment)) is not None:
-        lines += block(f"{delay.headline}." if idle == "paused" else str(delay))
-    if idle == "paused":
-        lines += block(str(pause_of(root_agent or summary.agent)))
-    elif idle == "queued":
-        lines += block("It goes on when its service has room for it.")
+    delay = delay_of(summary, idle, root_agent or summary.agent, words.exact_moment)
+    if delay and idle != "no driver":  # the command to go on with says it all
+        lines += block(str(delay))
     if isinstance(outcome, Waiting):
         for request in outcome.requests:
             lines += [[], *requests.with_commands(request)]
@@ -63,12 +61,8 @@ def ending(summary: Summary, idle: words.Idle = None, root_agent: str = "") -> l
         lines += requests.attached(summary.run, outcome.attachments)
     elif outcome is not None:
         lines += block(outcome.detail)
-    if (
-        way := command_line("resume", summary.root)
-        if idle == "no driver"
-        else _next_command(outcome, summary.root)
-    ):
-        lines.append([dim("To go on: "), Span(way, "bold")])
+    if command := _next_command(outcome, idle, summary.root):
+        lines.append([dim("To go on: "), Span(command, "bold")])
     return lines
 
 
@@ -88,8 +82,10 @@ def _plan(summary: Summary) -> list[Line]:
     return lines
 
 
-def _next_command(outcome: Outcome[Any] | None, run: str) -> str | None:
+def _next_command(outcome: Outcome[Any] | None, idle: Idle, run: str) -> str | None:
     match outcome:
+        case None if idle == "no driver":
+            return command_line("resume", run)
         case Limited(reason) if reason in _RAISE:
             return command_line("resume", run, _RAISE[reason])
         case Failed() | Cancelled() | Limited():

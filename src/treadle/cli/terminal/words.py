@@ -1,21 +1,19 @@
 """Usage, times and outcomes as the terminal writes them."""
 
 import time
-from typing import Any, Literal
+from typing import Any
 
 from treadle.cli.terminal.styled import Span, Style
 from treadle.core.messages import Usage
 from treadle.core.outcomes import Outcome, Waiting
 from treadle.core.summary import Summary
+from treadle.service.idle import Idle
 from treadle.util.words import content as content
 from treadle.util.words import count as count
 from treadle.util.words import money as money
 from treadle.util.words import span_of as span_of
 
-# Why nobody drives an unfinished run, or None if somebody does or its outcome says all.
-Idle = Literal["paused", "deferred", "queued", "no driver"] | None
-
-STYLES: dict[str, Style] = {"done": "green", "waiting": "yellow", "cancelled": "yellow"}
+_STYLES: dict[str, Style] = {"done": "green", "waiting": "yellow", "cancelled": "yellow"}
 
 
 def moment(at: float) -> str:
@@ -53,4 +51,4 @@ def status(outcome: Outcome[Any] | None, idle: Idle = None, dry_run: bool = Fals
     if outcome is None or (idle == "paused" and isinstance(outcome, Waiting)):
         return Span(idle, "yellow") if idle else Span("running", "cyan")
     name, reason = outcome.name, getattr(outcome, "reason", None)
-    return Span(f"{name}: {reason}" if reason else name, STYLES.get(name, "red"))
+    return Span(f"{name}: {reason}" if reason else name, _STYLES.get(name, "red"))

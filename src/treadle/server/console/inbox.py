@@ -18,20 +18,14 @@ from treadle.server.console.page_context import PageContext
 from treadle.server.web import status_of
 from treadle.service.request_history import History
 from treadle.stores import NewerFormat
-from treadle.transcript.projection import (
-    CallEntry,
-    Message,
-    Turn,
-    project,
-    text_in,
-)
+from treadle.transcript.projection import CallEntry, Message, Turn, project, text_in
 
 PAGE = 20
 EARLIER = 3  # calls
 READ_AT_ONCE = 200  # requests, while looking for those of one kind
 
 
-class Background(NamedTuple):
+class RequestContext(NamedTuple):
     """What led to a request."""
 
     task: str
@@ -44,7 +38,7 @@ class Background(NamedTuple):
 class Card(NamedTuple):
     request: Request
     root: Summary
-    context: Background | None = None
+    context: RequestContext | None = None
     history: History = History()
     closure: Closure | None = None
     problem: str = ""  # with the decision that was just sent
@@ -66,7 +60,7 @@ async def listing(ctx: PageContext) -> Response:
     stranded = [each for each in await ctx.operations.stranded() if each.ours]
     if ctx.has(version := await ctx.version(stranded, *((each.id, each.edit_error) for each in found))):
         return Response(status_code=304)
-    cards = await cards_of(ctx, found[:PAGE], background=True)
+    cards = await cards_of(ctx, found[:PAGE], with_context=True)
     served = [*ctx.operations.served("read"), *ctx.operations.served("decide")]
     return await ctx.page(
         "inbox.html",
@@ -93,7 +87,7 @@ async def _open(ctx: PageContext, agent: str | None, kind: str, skip: int) -> li
     return found[skip : skip + PAGE + 1]
 
 
-async def cards_of(ctx: PageContext, requests: Sequence[Request], *, background: bool) -> list[Card]:
+async def cards_of(ctx: PageContext, requests: Sequence[Request], *, with_context: bool) -> list[Card]:
     """Of open requests. Those of one batch come together, in the order of their calls."""
     by_run: dict[str, list[Request]] = {}
     for request in requests:
@@ -102,7 +96,7 @@ async def cards_of(ctx: PageContext, requests: Sequence[Request], *, background:
     for batch in by_run.values():
         with suppress(NewerFormat):  # of its journal, or of the run at the top of its tree
             first, *rest = sorted(await _cards(ctx, batch), key=lambda card: card.place)
-            cards += [await _with_background(ctx, first) if background else first, *rest]
+            cards += [await _with_context(ctx, first) if with_context else first, *rest]
     return cards
 
 
@@ -122,7 +116,7 @@ async def decide(ctx: PageContext) -> Response:
         else:
             decision = Decision(
                 verb,
-                ctx.text("text", "Write an answer, or decline the question." * (verb == "answer")),
+                ctx.decision_text(verb),
                 always=button == "always",
                 rules=request.rules if button == "rules" else (),
                 to=ctx.text("to", "Choose the reviewer to escalate to.") if verb == "escalate" else None,
@@ -184,7 +178,7 @@ async def _not_recorded(
 
 
 async def _whole_card(ctx: PageContext, request: Request) -> Card:
-    card = await _with_background(ctx, *await _cards(ctx, [request]))
+    card = await _with_context(ctx, *await _cards(ctx, [request]))
     return card._replace(closure=await ctx.operations.closure(request.id))
 
 
@@ -194,14 +188,14 @@ async def _cards(ctx: PageContext, batch: Sequence[Request]) -> list[Card]:
     return [Card(each, root, history=history) for each, history in zip(batch, histories, strict=True)]
 
 
-async def _with_background(ctx: PageContext, card: Card) -> Card:
+async def _with_context(ctx: PageContext, card: Card) -> Card:
     if not ctx.caller.may("read", card.root.agent):
         return card
     journal = await ctx.operations.events(card.request.run)
-    return card._replace(context=await asyncio.to_thread(_background, card.request, journal))
+    return card._replace(context=await asyncio.to_thread(_context, card.request, journal))
 
 
-def _background(request: Request, journal: Sequence[e.Event]) -> Background:
+def _context(request: Request, journal: Sequence[e.Event]) -> RequestContext:
     asked = (
         n for n, each in enumerate(journal) if isinstance(each, e.Requested) and each.request.id == request.id
     )
@@ -212,4 +206,4 @@ def _background(request: Request, journal: Sequence[e.Event]) -> Background:
     said = turns[-1].text if turns and request.call else ""
     calls = turns[-1].calls if turns else []
     script = next((each for each in calls if any(made.call.id == request.call for made in each.inner)), None)
-    return Background(task, earlier[-EARLIER:], said, len(turns), script)
+    return RequestContext(task, earlier[-EARLIER:], said, len(turns), script)

@@ -19,11 +19,7 @@ from treadle.server.console.places import Place, errors_in
 from treadle.server.console.render import asset, render
 from treadle.server.console.timeline import Timeline, timeline
 from treadle.transcript.context_usage import usage_by_turn
-from treadle.transcript.projection import (
-    Entry,
-    Turn,
-    project,
-)
+from treadle.transcript.projection import Entry, Turn, project
 from treadle.transcript.summaries import by_parent, summaries_of
 
 PAGE = 50  # turns
@@ -62,7 +58,7 @@ def run_page(journals: Journals, summaries: Sequence[Summary], now: float, turn:
     summary, journal = summaries[0], journals[summaries[0].run]
     entries, spent = project(journal), usage_by_turn(journal)
     turns = next((each.turn for each in reversed(entries) if isinstance(each, Turn)), 0)
-    page, pages = (1, 1) if turn is None else (page_of(min(turn, turns)), page_of(turns))
+    page, pages = (1, 1) if turn is None else (_page_of(min(turn, turns)), _page_of(turns))
     below = by_parent(summaries)
     children: defaultdict[str | None, list[Summary]] = defaultdict(list)
     for each in below[summary.run]:  # format 1 names the call only in the child's journal
@@ -74,7 +70,7 @@ def run_page(journals: Journals, summaries: Sequence[Summary], now: float, turn:
         last_setup(journal),
         tree,
         dict(children),
-        [each for each in entries if turn is None or page_of(each.turn) == page],
+        [each for each in entries if turn is None or _page_of(each.turn) == page],
         turns,
         len(journal),
         page,
@@ -114,7 +110,7 @@ def to_share(template: str, values: dict[str, object]) -> str:
     )
 
 
-def page_of(turn: int) -> int:
+def _page_of(turn: int) -> int:
     return max(turn - 1, 0) // PAGE + 1
 
 

@@ -12,6 +12,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from treadle.core.calls import derive_id
 from treadle.core.errors import ConfigError
+from treadle.core.outcomes import Verb
 from treadle.server.console import auth
 from treadle.server.console.render import asset, render
 from treadle.service.access import Caller
@@ -108,6 +109,9 @@ class PageContext:
         if needed and not text:
             raise ConfigError(needed)
         return text
+
+    def decision_text(self, verb: Verb) -> str:
+        return self.text("text", "Write an answer, or decline the question." if verb == "answer" else "")
 
     async def version(self, *facts: object) -> str:
         """Of a page that shows these facts. It changes when they do."""

@@ -79,7 +79,7 @@ def _places(run: str, entries: Sequence[Entry]) -> Iterator[Place]:
     for entry in entries:
         if not isinstance(entry, Turn):
             if heading := label(entry):
-                yield Place(run, entry.turn, entry.seq, heading[0], entry.event, heading[1] == "failed")
+                yield Place(run, entry.turn, entry.seq, heading.text, entry.event, heading.tone == "failed")
             continue
         if entry.reply is not None:
             yield Place(run, entry.turn, entry.seq, "The model", e.Replied(entry.reply))

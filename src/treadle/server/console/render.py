@@ -18,19 +18,17 @@ from treadle.core.origins import explain
 from treadle.core.truncation import shorten
 from treadle.core.untrusted import unmarked
 from treadle.server.console.edit_form import fields_of
-from treadle.server.console.labels import decided, kind, label, status, verb
+from treadle.server.console.labels import kind, label, status, verb
 from treadle.server.console.places import around, marked
 from treadle.server.console.revisions import revision
-from treadle.transcript.projection import (
-    CallEntry,
-    Turn,
-    text_in,
-)
+from treadle.service.delivery.formatting import BUTTONS
+from treadle.transcript.notices import describe_decision
+from treadle.transcript.projection import CallEntry, Turn, text_in
 from treadle.util import words
 from treadle.util.characters import exact, has_hidden
 from treadle.util.markdown import markdown
 
-INNER_CALLS = 10
+_INNER_CALLS = 10
 
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,\d+)? \+(\d{1,9})")
 
@@ -95,7 +93,7 @@ def gist(call: CallEntry) -> str:
 def excerpt_of(calls: Sequence[CallEntry], wanted: str) -> list[CallEntry]:
     """Of a script's calls: the first few, those that need a look, and the one whose result is `wanted`."""
     notable = [each for each in calls if each.status != "ok" or each.decisions]
-    kept = {*calls[:INNER_CALLS], *notable[: 5 * INNER_CALLS]}
+    kept = {*calls[:_INNER_CALLS], *notable[: 5 * _INNER_CALLS]}
     return [each for each in calls if each in kept or str(each.result_seq) == wanted]
 
 
@@ -160,38 +158,14 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    own = (
-        exact,
-        explain,
-        has_hidden,
-        markdown,
-        prose,
-        marked,
-        around,
-        revision,
-        fields_of,
-        in_zone,
-        diff,
-        argument,
-        arguments,
-        gist,
-        excerpt_of,
-        unmarked,
-        compact,
-        cap,
-        period,
-        when,
-        status,
-        decided,
-        kind,
-        label,
-        verb,
-        shorten,
-    )
-    shared = words.money, words.span_of, words.content, words.pretty, text_in
-    environment.filters.update({each.__name__: each for each in (*own, *shared)}, counted=words.count)
+    filters = (
+        argument, arguments, around, cap, compact, describe_decision, diff, exact, excerpt_of, explain,
+        fields_of, gist, has_hidden, in_zone, kind, label, markdown, marked, period, prose, revision, shorten,
+        status, text_in, unmarked, verb, when, words.money, words.pretty, words.span_of,
+    )  # fmt: skip
+    environment.filters.update({each.__name__: each for each in filters}, counted=words.count)
     environment.tests["turn"] = lambda entry: isinstance(entry, Turn)
     environment.tests["model_failure"] = lambda event: isinstance(event, e.ModelFailed)
     environment.tests["fork"] = lambda event: isinstance(event, e.Forked)
-    environment.globals["STOPS"] = words.STOPS
+    environment.globals.update(BUTTONS=BUTTONS, STOPS=words.STOPS)
     return environment

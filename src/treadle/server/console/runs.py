@@ -12,22 +12,20 @@ from starlette.responses import Response
 from treadle.core import events as e
 from treadle.core.decide import is_unfinished
 from treadle.core.errors import NotFound
-from treadle.core.outcomes import Request, Waiting
+from treadle.core.outcomes import Waiting
 from treadle.core.summary import Summary
 from treadle.replay.export import dumps
 from treadle.replay.raw_request import request_of
 from treadle.runtime.context import Update
 from treadle.server.console import inbox, run_filters
-from treadle.server.console.labels import RunStatus, status
+from treadle.server.console.labels import status
 from treadle.server.console.page import RunPage, run_page, standalone
 from treadle.server.console.page_context import PageContext
 from treadle.server.console.places import Place, best_match, offset_of
 from treadle.server.web import download, frames_of, streamed, while_connected
 from treadle.service.errors import Forbidden
 from treadle.stores import NewerFormat
-from treadle.transcript.projection import (
-    text_in,
-)
+from treadle.transcript.projection import text_in
 from treadle.transcript.summaries import summaries_of
 from treadle.util import words
 
@@ -52,15 +50,16 @@ async def listing(ctx: PageContext) -> Response:
         return found, matches
 
     found, matches = await while_connected(ctx.request, find())
-    served, paused = operations.served("read" if reads else "start"), await operations.paused()
+    served = operations.served("read" if reads else "start")
+    idle = {each.run: await operations.why_idle(each) for each in found[:size]}
     moved = [(each.run, each.updated) for each in found]
     return await ctx.page(
         "runs.html",
         # A search costs too much to repeat every few seconds.
-        version="" if query.search else await ctx.version(paused, moved),
+        version="" if query.search else await ctx.version(idle, moved),
         runs=found[:size],
         matches=matches,
-        paused=paused,
+        idle=idle,
         chosen=chosen,
         query=query,
         agents=sorted({*served, *(each.agent for each in found), query.agent or ""} - {""}),
@@ -79,17 +78,21 @@ async def one(ctx: PageContext) -> Response:
         summary = await operations.run(ctx.path("run"))
         version = await ctx.version(summary.updated, type(summary.outcome))
         return await ctx.page("outcome.html", version=version, summary=summary)
-    root, driven = await operations.inspect(summary.root), await operations.is_driven(summary)
+    root = await operations.inspect(summary.root)
     requests = await operations.still_open([request for each in tree for request in each.requests])
     stranded = [
         each for each in await operations.stranded() if each.agent == root.agent and is_unfinished(root)
     ]
-    standing = await _standing(ctx, summary, root, driven, requests)
+    # A decision is in the store before it is in the journal, and in a pause it stays so.
+    is_decided = isinstance(summary.outcome, Waiting) and summary.outcome.requests and not requests
+    current = replace(summary, outcome=None) if is_decided else summary
+    idle = await operations.why_idle(current)
+    run_status, driven = status(current, idle, root.agent), current.outcome is None and idle is None
     may_read = ctx.caller.may("read", root.agent)
-    deliveries = await ctx.operations.deliveries(run=summary.run) if may_read else []
+    deliveries = await operations.deliveries(run=summary.run) if may_read else []
     moved = [(each.updated, each.turns, type(each.outcome)) for each in tree]
     asked, now = [(each.id, each.edit_error) for each in requests], time.time()
-    facts = moved, standing, stranded, driven and now // TICK, asked, deliveries
+    facts = moved, run_status, stranded, driven and now // TICK, asked, deliveries
     if ctx.has(version := await ctx.version(*facts)):
         return Response(status_code=304)
     journals, turn = await operations.journals(summary.run), ctx.number("turn", sys.maxsize)
@@ -108,24 +111,13 @@ async def one(ctx: PageContext) -> Response:
         version=version,
         run=await asyncio.to_thread(page),
         root=root,
-        standing=standing,
+        run_status=run_status,
         stranded=stranded,
-        cards=await inbox.cards_of(ctx, requests[: inbox.PAGE], background=False),
+        cards=await inbox.cards_of(ctx, requests[: inbox.PAGE], with_context=False),
         deliveries=deliveries,
         served=operations.serves(root.agent),
         unfinished=root.outcome is None or isinstance(root.outcome, Waiting),
     )
-
-
-async def _standing(
-    ctx: PageContext, summary: Summary, root: Summary, driven: bool, requests: list[Request]
-) -> RunStatus:
-    """A decision is in the store before it is in the journal, and in a pause it stays so."""
-    if isinstance(summary.outcome, Waiting) and summary.outcome.requests and not requests:
-        summary = replace(summary, outcome=None)
-    ours = "trigger" in root.labels or ctx.operations.serves(root.agent)
-    paused = ours and not driven and root.agent in await ctx.operations.paused()
-    return status(summary, driven, root.agent if paused else None)
 
 
 async def live(ctx: PageContext) -> Response:
@@ -150,7 +142,7 @@ def _news(update: Update) -> tuple[str, str]:
 
 
 async def raw_request(ctx: PageContext) -> Response:
-    summary, turn = await _summary(ctx), ctx.number("turn")
+    summary, turn = await ctx.operations.inspect(ctx.path("run")), ctx.number("turn")
     # A turn that failed may have been answered later, and `event` tells which attempt is meant.
     which = {"turn": turn, "event": ctx.number("event", 0)}
     journal = (await ctx.operations.events(summary.run))[: which["event"] or None]
@@ -162,7 +154,7 @@ async def raw_request(ctx: PageContext) -> Response:
 
 
 async def whole_text(ctx: PageContext) -> Response:
-    summary, seq = await _summary(ctx), ctx.number("event")
+    summary, seq = await ctx.operations.inspect(ctx.path("run")), ctx.number("event")
     if not (events := await ctx.operations.events(summary.run, seq - 1)):
         raise NotFound(f"Run {summary.run} has no event {seq}.")
     if ctx.query("download"):
@@ -171,7 +163,7 @@ async def whole_text(ctx: PageContext) -> Response:
 
 
 async def export(ctx: PageContext) -> Response:
-    summary = await _summary(ctx)
+    summary = await ctx.operations.inspect(ctx.path("run"))
     journals = await ctx.operations.journals(summary.root)
     if ctx.query("format") == "html":
         return download((await asyncio.to_thread(standalone, journals)).encode(), f"{summary.root}.html")
@@ -201,10 +193,6 @@ async def fork(ctx: PageContext) -> Response:
     once = ctx.text("once") or ctx.once()
     run = await ctx.operations.fork(ctx.path("run"), ctx.number("turn"), ctx.text("text") or None, once)
     return ctx.redirect("runs", run, did="fork")
-
-
-async def _summary(ctx: PageContext) -> Summary:
-    return await ctx.operations.inspect(ctx.path("run"))
 
 
 async def _paged(

@@ -23,8 +23,7 @@ async def decide(ctx: PageContext) -> Response:
     if verb is None:
         raise ConfigError("Choose a decision with one of the buttons.")
     try:
-        text = ctx.text("text", "Write an answer, or decline the question." * (verb == "answer"))
-        await operations.decide(request.id, Decision(verb, text))
+        await operations.decide(request.id, Decision(verb, ctx.decision_text(verb)))
     except TreadleError as error:
         is_open = await operations.still_open([request])
         problem = ctx.service.tree.scrub(str(error)) if is_open else not_recorded(verb)
@@ -49,7 +48,6 @@ async def _page(
         status=status,
         request=request,
         title=formatting.asks(formatting.all_fields(request)),
-        buttons=formatting.BUTTONS[request.kind],
         address=ctx.url(links.PATH, ctx.path("link")),
         closure=await operations.closure(request.id),
         history=(await operations.histories([request.id]))[0],

@@ -7,9 +7,7 @@ from typing import Literal, NamedTuple
 
 from treadle.core import events as e
 from treadle.core.outcomes import Waiting
-from treadle.transcript.projection import (
-    Projection,
-)
+from treadle.transcript.projection import Projection
 
 Kind = Literal["model", "tool", "agents", "waiting"]
 

@@ -25,8 +25,9 @@ from treadle.service.access import Caller
 from treadle.service.context import ServiceContext
 from treadle.service.operations import Operations
 from treadle.service.subscriptions import Subscription
+from treadle.transcript.delays import Delay, pause_of
+from treadle.transcript.notices import describe_wait
 from treadle.transcript.projection import CallEntry, InnerCalls, Notice, Projection, Turn
-from treadle.transcript.waiting import Delay, describe_wait, pause_of
 
 Events = Iterator[ag.BaseEvent]
 

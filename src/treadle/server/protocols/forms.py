@@ -1,27 +1,24 @@
 """What every protocol exchanges with a person: requests as forms, outcomes as text, and attachments."""
 
 import base64
-import json
-import re
 from collections.abc import Mapping
-from typing import Any, assert_never
+from typing import Any
 
 from msgspec.structs import replace
 
 from treadle.core import edits
 from treadle.core.errors import ConfigError
 from treadle.core.events import Vetoed
-from treadle.core.markup import UNSAFE
 from treadle.core.messages import Content
-from treadle.core.origins import explain
 from treadle.core.outcomes import Decision, NotDone, Outcome, Request, Waiting
 from treadle.runtime.decisions import answer_text
 from treadle.runtime.prompts import attachment
-from treadle.transcript.projection import describe_veto
-from treadle.transcript.waiting import wait_of
+from treadle.service.delivery import formatting
+from treadle.transcript.delays import wait_of
+from treadle.transcript.notices import describe_veto
 from treadle.util import words
 
-MAX_RESULT = 20_000  # characters of a call's result that a client is sent; the journal has it all
+_MAX_RESULT = 20_000  # characters of a call's result that a client is sent; the journal has it all
 
 _YES_OR_NO = {
     "approved": {"type": "boolean", "title": "Approve", "description": "Let this call run."},
@@ -36,54 +33,18 @@ _REVIEW = {
 }
 _EDITED = {"editedArgs": {"type": "object", "description": "All the arguments, in place of the model's."}}
 _SET = "set_"  # before a parameter's name, in a form that takes no objects
-_INVISIBLE = re.compile(f"(?!\n){UNSAFE.pattern}|[\u200c\u200d]")
+_JOINERS = {0x200C: r"\u200c", 0x200D: r"\u200d"}  # prose needs them, and in a call they could hide
 
 
 def message_of(request: Request) -> str:
     """Never shortened: a person approves exactly what they read."""
-    refused = request.edit_error and _escape_invisible(f"The edit was not taken: {request.edit_error}\n\n")
-    return refused + _subject_of(request)
-
-
-def _subject_of(request: Request) -> str:
-    match request.kind:
-        case "question":
-            return request.text
-        case "review":
-            return f"Review this answer of {request.agent}:\n\n{draft_of(request)}"
-        case "approval" | "uncertain":
-            again = " again" if request.kind == "uncertain" else ""
-            head = f"{request.agent} wants to call {request.tool}{again}."
-            arguments = json.dumps(request.arguments, indent=2, ensure_ascii=False)
-            return _escape_invisible(
-                "\n\n".join(
-                    filter(
-                        None,
-                        (
-                            head,
-                            request.text,
-                            *map(explain, request.origins),
-                            arguments,
-                            request.preview,
-                            request.diff,
-                        ),
-                    )
-                )
-            )
-        case _:
-            assert_never(request.kind)
-
-
-def draft_of(request: Request) -> str:
-    """Approving it sends its files too, so they are named."""
-    if not (files := ", ".join(map(words.attachment, request.attachments))):
-        return request.text
-    return f"{request.text}\n\nAttached: {files}. To save: treadle attachments {request.run} -o FOLDER"
-
-
-def _escape_invisible(text: str) -> str:
-    """With JSON's escapes for the characters that could hide or reorder text."""
-    return _INVISIBLE.sub(lambda found: json.dumps(found[0])[1:-1], text)
+    fields = formatting.all_fields(request)
+    facts = formatting.facts(fields)
+    if request.kind == "question":
+        return facts
+    if request.attachments:
+        facts += f"\nTo save: treadle attachments {request.run} -o FOLDER"
+    return f"{formatting.asks(fields)}:\n\n{facts if request.kind == 'review' else facts.translate(_JOINERS)}"
 
 
 def schema_of(request: Request, *, flat: bool = False) -> dict[str, Any]:
@@ -92,12 +53,18 @@ def schema_of(request: Request, *, flat: bool = False) -> dict[str, Any]:
     A `flat` one, as MCP demands, has a text field for each parameter in the place of AG-UI's `editedArgs`.
     """
     forms: dict[str, Mapping[str, Any]] = {"question": _ANSWER, "review": _REVIEW}
-    each = {
+    fields = forms.get(request.kind) or {**_YES_OR_NO, **(edit_fields(request) if flat else _EDITED)}
+    return {"type": "object", "properties": dict(fields), "required": [next(iter(fields))]}
+
+
+def edit_fields(request: Request) -> dict[str, Any]:
+    """The flat fields with which a person corrects an answer or a call."""
+    if request.kind == "review":
+        return {"answer": _REVIEW["answer"]}
+    return {
         _SET + name: {"type": "string", "title": f"Change {name}", "description": "Blank leaves it as it is."}
         for name in (request.schema or {}).get("properties", ())
     }
-    fields = forms.get(request.kind) or {**_YES_OR_NO, **(each if flat else _EDITED)}
-    return {"type": "object", "properties": dict(fields), "required": [next(iter(fields))]}
 
 
 def decision_from(request: Request, form: object, by: str = "") -> Decision | None:
@@ -150,8 +117,8 @@ def veto_text(veto: Vetoed) -> str:
 
 def result_text(content: tuple[Content, ...]) -> str:
     text = words.content(content)
-    rest = len(text) - MAX_RESULT
-    return text if rest <= 0 else f"{text[:MAX_RESULT]}\n[{rest:,} more characters are in the journal]"
+    rest = len(text) - _MAX_RESULT
+    return text if rest <= 0 else f"{text[:_MAX_RESULT]}\n[{rest:,} more characters are in the journal]"
 
 
 def attached(name: str, encoded: str) -> Content:

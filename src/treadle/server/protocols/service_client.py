@@ -18,7 +18,7 @@ from treadle.server.protocols.run_client import Show, open_requests
 from treadle.service.access import Caller
 from treadle.service.context import ServiceContext
 from treadle.service.operations import Operations
-from treadle.transcript.waiting import pause_of
+from treadle.transcript.delays import pause_of
 
 
 class ServiceRunClient:

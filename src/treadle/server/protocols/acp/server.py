@@ -20,7 +20,7 @@ from treadle.runtime.agent import Agent
 from treadle.runtime.launch import Location
 from treadle.runtime.prompts import content_of
 from treadle.server.protocols import forms
-from treadle.server.protocols.acp.session import Session
+from treadle.server.protocols.acp.session import Editor, Session
 from treadle.server.protocols.run_client import LABEL, LocalRunClient, is_root
 from treadle.server.protocols.stdio import Streams
 from treadle.tools.mcp import MCP
@@ -53,14 +53,19 @@ class _Methods:
     """The protocol's methods. The SDK answers "method not found" for those that are left out."""
 
     def __init__(self, agent: Agent[Any], client: LocalRunClient) -> None:
-        self._agent, self._client, self._by = agent, client, "an editor"
+        self._agent, self._client = agent, client
         self.sessions: dict[str, Session] = {}
 
     def on_connect(self, editor: acp.Client) -> None:
-        self._editor = editor
+        self._editor = Editor(editor)
 
-    async def initialize(self, client_info: Any = None, **_: Any) -> schema.InitializeResponse:
-        self._by = client_info.name if client_info else self._by
+    async def initialize(
+        self, client_info: Any = None, client_capabilities: Any = None, **_: Any
+    ) -> schema.InitializeResponse:
+        if client_info:
+            self._editor.name = client_info.name
+        elicitation = client_capabilities and client_capabilities.elicitation
+        self._editor.has_forms = bool(elicitation and elicitation.form)
         about = schema.Implementation(name="treadle", title=self._agent.name, version=version("treadle"))
         return schema.InitializeResponse(
             protocol_version=acp.PROTOCOL_VERSION, agent_capabilities=_CAPABILITIES, agent_info=about
@@ -123,7 +128,7 @@ class _Methods:
         if not os.path.isabs(cwd) or not os.path.isdir(cwd):
             raise ConfigError(f"The session's folder, {cwd}, must be the absolute path of a folder.")
         agent = _in_editor(self._agent, cwd, servers or ())
-        self.sessions[run] = Session(run, agent, self._client, self._editor, self._by)
+        self.sessions[run] = Session(run, agent, self._client, self._editor)
         return self.sessions[run]
 
     def _session(self, run: str) -> Session:

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import acp
@@ -32,11 +33,16 @@ _STOPS: dict[str | None, schema.StopReason] = {
 }
 
 
+@dataclass
+class Editor:
+    connection: acp.Client
+    name: str = "an editor"
+    has_forms: bool = False
+
+
 class Session:
-    def __init__(
-        self, run: str, agent: Agent[Any], client: LocalRunClient, editor: acp.Client, by: str
-    ) -> None:
-        self.run, self._agent, self._client, self._editor, self._by = run, agent, client, editor, by
+    def __init__(self, run: str, agent: Agent[Any], client: LocalRunClient, editor: Editor) -> None:
+        self.run, self._agent, self._client, self._editor = run, agent, client, editor
         self._translator = AcpTranslator(run, started(agent.spec, run).workspace, agent.spec.flow is not None)
         self._servers: AsyncExitStack | None = None
         self._background = Background()
@@ -65,7 +71,7 @@ class Session:
                 self._servers = stack.pop_all()
         found = await self._client.find(self.run)
         if question := _question(found.outcome if found else None):
-            await self._client.decide(question, Decision("answer", text_of(content), self._by))
+            await self._client.decide(question, Decision("answer", text_of(content), self._editor.name))
         if found is not None and isinstance(found.outcome, Refused):
             await self._withdraw()
         return await self._client.work(
@@ -94,22 +100,45 @@ class Session:
     async def _ask(self, request: Request) -> Decision | None:
         if request.kind == "question":
             return None  # the run parks, and the next prompt is the answer
-        choices = translator.choices(request)
         try:
-            response = await self._editor.request_permission(
-                session_id=self.run,
-                tool_call=self._translator.permission_call(request),
-                options=[option for option, _ in choices.values()],
-            )
+            decision = await self._choice(request)
         except (RequestError, ValueError):
             return None
-        if isinstance(response.outcome, schema.DeniedOutcome):  # the prompt was cancelled
-            self.cancel()
-            await asyncio.Event().wait()
-        chosen = choices.get(getattr(response.outcome, "option_id", ""))
-        if chosen and request.call is None:
-            await self._send(self._translator.reviewed(request, chosen[1]))
-        return chosen and replace(chosen[1], by=self._by)
+        if decision and request.call is None:
+            await self._send(self._translator.reviewed(request, decision))
+        return decision and replace(decision, by=self._editor.name)
+
+    async def _choice(self, request: Request) -> Decision | None:
+        """The reply to a permission request is only an option's id, so an edit takes a form after it."""
+        choices, call = translator.choices(request), self._translator.permission_call(request)
+        fields = forms.edit_fields(request) if self._editor.has_forms else {}
+        options = [option for option, _ in choices.values()] + [translator.EDIT] * bool(fields)
+        while True:
+            response = await self._editor.connection.request_permission(
+                session_id=self.run, tool_call=call, options=options
+            )
+            if isinstance(response.outcome, schema.DeniedOutcome):  # the prompt was cancelled
+                self.cancel()
+                await asyncio.Event().wait()
+            chosen = getattr(response.outcome, "option_id", "")
+            if not (fields and chosen == translator.EDIT.option_id):
+                return choices[chosen][1] if chosen in choices else None
+            if edit := await self._edit(request, call.tool_call_id, fields):
+                return edit
+
+    async def _edit(self, request: Request, call: str, fields: dict[str, Any]) -> Decision | None:
+        """None if the person closed the form."""
+        form = schema.ElicitationSchema(properties=fields)
+        response = await self._editor.connection.create_elicitation(
+            message=forms.message_of(request),
+            mode=schema.ElicitationFormSessionMode(
+                session_id=self.run, tool_call_id=call, requested_schema=form
+            ),
+        )
+        if not isinstance(response, schema.AcceptElicitationResponse):
+            return None
+        filled = response.model_dump()["content"] or {}
+        return forms.decision_from(request, filled | {"approved": True, "decision": "approve"})
 
     async def replay(self) -> None:
         found = await self._client.find(self.run)
@@ -123,7 +152,7 @@ class Session:
 
     async def _send(self, *updates: Any) -> None:
         for update in updates:
-            await self._editor.session_update(session_id=self.run, update=update)
+            await self._editor.connection.session_update(session_id=self.run, update=update)
 
     def cancel(self) -> None:
         if self._task is not None and not self._task.cancelling():

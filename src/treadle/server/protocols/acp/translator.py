@@ -10,11 +10,12 @@ from acp import schema
 
 from treadle.core import events as e
 from treadle.core.messages import Call
-from treadle.core.outcomes import Decision, Request
+from treadle.core.outcomes import Decision, Request, Verb
 from treadle.core.truncation import shorten
 from treadle.runtime.context import Update
 from treadle.server.protocols import forms
 from treadle.server.protocols.deltas import Deltas, new_id
+from treadle.service.delivery import formatting
 from treadle.transcript.projection import CallEntry, InnerCalls, Notice, Projection, Turn
 from treadle.util.words import pretty
 
@@ -33,17 +34,18 @@ _TOOLS: dict[str, tuple[schema.ToolKind, str]] = {
     "dispatch_agent": ("think", "agent"),
 }
 _LINES_SHOWN = 20  # the last of a command's, while it runs
-_ALLOW = ("allow_once", "Allow", Decision("approve"))
-_DENY = ("reject_once", "Deny", Decision("deny"))
-_CHOICES: dict[str, list[tuple[Any, str, Decision]]] = {
-    "approval": [_ALLOW, _DENY],
-    "uncertain": [("allow_once", "Run it again", Decision("approve")), _DENY],
-    "review": [("allow_once", "Approve", Decision("approve")), ("reject_once", "Reject", Decision("reject"))],
+_KINDS: dict[Verb, schema.PermissionOptionKind] = {
+    "approve": "allow_once",
+    "deny": "reject_once",
+    "reject": "reject_once",
 }
+EDIT = schema.PermissionOption(option_id="edit", name="Edit, then approve", kind="allow_once")
 
 
 def choices(request: Request) -> dict[str, tuple[schema.PermissionOption, Decision]]:
-    offered = list(_CHOICES[request.kind])
+    """Those of the request's buttons that need no text, by the id of their option."""
+    buttons = formatting.BUTTONS[request.kind].items()
+    offered = [(_KINDS[verb], name, Decision(verb)) for verb, name in buttons if verb in _KINDS]
     if request.kind == "approval" and request.rules:
         name = f"Allow {' and '.join(request.rules)} for the session"
         offered.insert(1, ("allow_always", name, Decision("approve", rules=request.rules)))
@@ -79,7 +81,7 @@ class AcpTranslator:
         if not update.depth:
             yield from self._text(update.event)
         if isinstance(update.event, e.Progress):
-            yield from self._news(update.run, update.event)
+            yield from self._output_lines(update.run, update.event)
             return
         projection = self._runs[update.run]
         unfinished = projection.open
@@ -107,7 +109,7 @@ class AcpTranslator:
         if request.call is None:
             title = f"Review the answer of {request.agent}"
             return schema.ToolCallUpdate(
-                tool_call_id=request.id, title=title, content=[_code_block(forms.draft_of(request))]
+                tool_call_id=request.id, title=title, content=[_code_block(forms.message_of(request))]
             )
         call = Call(request.call, request.tool or "", pretty(request.arguments))
         self._runs[request.run].open.setdefault(call.id, CallEntry(call)).call = call  # it is shown now
@@ -115,7 +117,8 @@ class AcpTranslator:
         path = self._path(call.tool, request.arguments)
         self._tools[id] = call.tool
         diffs = list(_diffs_of_preview(path, request.preview)) if path else []
-        plain = request.kind == "approval" and not request.origins and request.preview.startswith("--- ")
+        has_warning = request.kind == "uncertain" or request.origins or request.edit_error
+        plain = not has_warning and request.preview.startswith("--- ")
         content: Any = diffs if diffs and plain else [_code_block(forms.message_of(request))]
         return schema.ToolCallUpdate(tool_call_id=id, status="pending", content=content, **about)
 
@@ -141,7 +144,7 @@ class AcpTranslator:
     def _progress(self, update: Update, entry: CallEntry) -> Iterator[schema.ToolCallProgress]:
         id = self._id(update.run, entry.call.id)
         match update.event:
-            case e.CallStarted():  # the editor cannot edit a call, but someone at the inbox may have
+            case e.CallStarted():  # whoever approved it may have edited it
                 about = self._about(entry.call.tool, entry.arguments or {}) if entry.proposed else {}
                 yield schema.ToolCallProgress(tool_call_id=id, status="in_progress", **about)
             case e.CallFinished(_, content, instead="withheld"):  # a diff alone would look like an edit made
@@ -158,7 +161,7 @@ class AcpTranslator:
                     tool_call_id=id, status="completed" if status == "ok" else "failed", content=shown
                 )
 
-    def _news(self, run: str, progress: e.Progress) -> Iterator[schema.ToolCallProgress]:
+    def _output_lines(self, run: str, progress: e.Progress) -> Iterator[schema.ToolCallProgress]:
         """An update replaces a call's content. A job's lines go to the call that started it."""
         if progress.call is None or (id := self._id(run, progress.call)) not in self._tools:
             return

@@ -27,7 +27,7 @@ from treadle.server.protocols.run_client import RunClient, is_root, open_request
 from treadle.server.protocols.stdio import Streams
 from treadle.service import draft_filter
 from treadle.service.delivery import formatting
-from treadle.transcript.waiting import describe_wait
+from treadle.transcript.notices import describe_wait
 from treadle.util.text import suggest
 from treadle.util.words import pretty
 

@@ -1,15 +1,17 @@
-"""What a run waits for when that is not a person, in the words that every interface uses."""
+"""What holds a run up when that is not a person, in the words that every interface uses."""
 
 import shlex
 from collections.abc import Callable
 from typing import NamedTuple
 
-from treadle.core import events as e
 from treadle.core.outcomes import Waiting
 from treadle.core.summary import Summary
+from treadle.service.idle import Idle
 from treadle.util.words import in_utc
 
 Moment = Callable[[float], str]  # writes a time
+
+_UNDRIVEN = "Nothing is driving this run now"
 
 
 class Delay(NamedTuple):
@@ -20,15 +22,22 @@ class Delay(NamedTuple):
         return f"{self.headline}. {self.advice}"
 
 
-def delay_of(summary: Summary, moment: Moment = in_utc) -> Delay | None:
-    if isinstance(summary.outcome, Waiting):
-        return wait_of(summary.outcome, moment)
+def delay_of(summary: Summary, idle: Idle, root_agent: str, moment: Moment = in_utc) -> Delay | None:
+    wait = wait_of(summary.outcome, moment) if isinstance(summary.outcome, Waiting) else None
     if summary.outcome is None and summary.retry_at is not None:
-        return Delay(
+        wait = Delay(
             "It is waiting for a model or a source of tools that is away",
             f"It tries again by {moment(summary.retry_at)}, unless its service or program has stopped.",
         )
-    return None
+    match idle:
+        case "paused":
+            pause = pause_of(root_agent)
+            return Delay(pause.headline, f"{wait.headline}. {pause.advice}") if wait else pause
+        case "queued":
+            return Delay(_UNDRIVEN, "It goes on when its service has room for it.")
+        case "no driver":
+            return Delay(_UNDRIVEN, "It goes on when it is resumed, or when a service has its agent.")
+    return wait
 
 
 def wait_of(outcome: Waiting, moment: Moment = in_utc) -> Delay | None:
@@ -49,13 +58,3 @@ def wait_of(outcome: Waiting, moment: Moment = in_utc) -> Delay | None:
 
 def pause_of(agent: str) -> Delay:
     return Delay(f"Agent {agent} is paused", f"The run goes on after `treadle unpause {shlex.quote(agent)}`.")
-
-
-def describe_wait(event: e.WaitStarted | e.EventReceived | e.Deferred, moment: Moment = in_utc) -> str:
-    if isinstance(event, e.EventReceived):
-        return "The event came" if event.id else "The time was up"
-    if isinstance(event, e.Deferred):
-        return f"Waiting for the {event.source} to be back, and trying again by {moment(event.until)}"
-    awaited = event.awaited
-    until = f" until {moment(awaited.until)}" if awaited.until else ""
-    return f"Waiting for the event {awaited.event}{until}" if awaited.event else f"Sleeping{until}"
