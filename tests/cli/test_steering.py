@@ -52,6 +52,8 @@ def test_a_service_is_paused_triggered_resumed_and_reloaded(use_wire, tmp_path):
         shown = treadle("show", deferred).stdout
         assert (shown.count("to be back"), shown.count("more such tries")) == (2, 1)
         wait_for(lambda: 'treadle_deferred_runs{agent="new"} 1.0' in service.http.get("/metrics").text)
+    shown = treadle("show", deferred).stdout
+    assert "Nothing will wake it" in shown and "It tries again by" not in shown
 
 
 def test_with_no_service_the_failed_runs_are_driven_here(use_wire):

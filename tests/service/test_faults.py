@@ -200,6 +200,7 @@ async def test_only_the_run_whose_sub_agent_kills_the_process_ends_as_a_crash_lo
         await until(killed.is_set)
     inside.clear()
     async with working(agent) as http:
-        await reaches(http, runs[1], "failed", reason="crash_loop")
+        failed = await reaches(http, runs[1], "failed", reason="crash_loop")
+        assert "It was calling work (agent child), which" in failed["detail"]
         await reaches(http, runs[0], "done")
         await reaches(http, runs[2], "done")

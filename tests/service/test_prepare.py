@@ -51,7 +51,7 @@ async def test_a_conversation_is_imported_streamed_and_shared_with_a_program(wir
         with pytest.raises(ConfigError, match=r"history\[1\]"):
             await service.start_stream("agent", "Hi.", history=[HISTORY[0], {"role": "robot"}])
     assert (text_in(first), text_in(third)) == ("echo: One.", "echo: Three.")
-    assert [each.outcome.output for each in (third[-1], *repeat)] == ["echo: Three."] * 2
+    assert [each.outcome.output for each in (third[-1], repeat[-1])] == ["echo: Three."] * 2
     assert wire.seen[-1].said == ["I am Ann.", "One.", "Two.", "Three."]
     [run] = await Runs().list()
     assert (await replay(run.run, agent)).difference is None

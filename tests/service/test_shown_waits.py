@@ -68,6 +68,7 @@ async def test_the_console_says_what_a_run_waits_for(wire):
         for path in ("/", "/agents", f"/runs/{run}"):
             text = (await http.get(path)).text
             assert "Nothing serves the agent old" in text and "<code>treadle cancel RUN</code>" in text
+        assert "Nothing will wake it" in text and "A service wakes it" not in text
         refused = await submit(f"/inbox/{asking['requests'][0]['id']}", verb="answer", text="This.")
         assert (refused.status_code, "this request stays open" in refused.text) == (409, True)
 

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -79,7 +80,10 @@ async def admit(service: ServiceContext, message: Message) -> str:
         daily_cost.check(connection, agent)
         if message.labels["trigger"] == "message" or not admissions.start_run(connection, entry):
             _check_owner(connection, run, entry)
-            admissions.add_message(connection, run, said)
+            if conversations.LABEL in message.labels:
+                admissions.queue_message(connection, service.database.leases, admission, said)
+            else:
+                admissions.add_message(connection, run, said)
         return None
 
     service.admitting += 1
@@ -115,6 +119,16 @@ async def skip(service: ServiceContext, message: Message, why: str) -> None:
         lambda connection: admissions.exists(connection, message.id), quick=True
     ):
         await refuse(service, message, why)
+
+
+async def release_queued(service: ServiceContext, agents: Sequence[str]) -> None:
+    """Give each conversation that has stopped its next message."""
+    database, leases = service.database, service.database.leases
+    for run in await database.read(
+        partial(admissions.with_next_message, leases=leases, agents=agents), quick=True
+    ):
+        # Unsynced: after a power cut the message is still queued.
+        await database.write(partial(admissions.release_next, leases=leases, run=run), sync=False, quick=True)
 
 
 def _check_owner(connection: Connection, run: str, entry: JournalEntry) -> None:

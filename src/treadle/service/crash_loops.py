@@ -7,14 +7,16 @@ are driven together, and it loses its last two only with the process to itself.
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from itertools import takewhile
 
 from treadle.core import events as e
+from treadle.core.apply import fold
 from treadle.core.errors import Suspended
 from treadle.core.ports.store import Store
 from treadle.runtime.active_run import ActiveRun
 from treadle.runtime.context import Update
+from treadle.util.tasks import wait_until_set
 
 SUSPECT_FROM = 3  # lost drivers. 32 such runs are driven at once, and half as many for each further one
 ALONE_FROM = 8
@@ -33,6 +35,22 @@ async def stalls(store: Store, run: str) -> int:
     below = [events for each, events in (await store.journals(run)).items() if each != run]
     moved = max((each.at for events in below for each in events if isinstance(each, _PROGRESS)), default=0)
     return sum(at > moved for at in resumed)
+
+
+async def explain(store: Store, run: str, count: int) -> str:
+    """The detail of the run's failure. It names the calls that were cut short, in any run of the tree."""
+    tools = {
+        f"{slot.call.tool} (agent {state.start.agent})": None
+        for state in map(fold, (await store.journals(run)).values())
+        for slot in state.batch.values()
+        if state.outcome is None and slot.phase in ("running", "lost") and not slot.children
+    }
+    cause = (
+        f"It was calling {' and '.join(tools)}, which may be killing them. Look at that."
+        if tools
+        else "No call was running, so look at what starts its tools, and at its middleware."
+    )
+    return f"{count} drivers in a row ended before the run got further. {cause} Then: treadle resume {run}"
 
 
 def _lately_resumed(events: Sequence[e.Event]) -> list[float]:
@@ -65,11 +83,11 @@ class Isolation:
             yield
         finally:
             self._driven.remove(run)
-            self._acquit([run])
+            self._clear_suspicion([run])
 
     def watch(self, update: Update) -> None:
         if self._suspects and isinstance(update.event, _PROGRESS):
-            self._acquit(
+            self._clear_suspicion(
                 [root for root in self._suspects if update.run in (each.state.run for each in root.at_work())]
             )
 
@@ -83,9 +101,7 @@ class Isolation:
             self._clearing[run] = time.monotonic() + CLEARING
         try:
             while not self._may_start(run, stalls):
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(1):
-                        await self._changed.wait()
+                await wait_until_set(self._changed, 1)
                 if run.must_leave():
                     raise Suspended(run.state.run)
         finally:
@@ -100,7 +116,7 @@ class Isolation:
             return False
         return stalls < SUSPECT_FROM or len(self._suspects) < 1 << (ALONE_FROM - worst)
 
-    def _acquit(self, runs: Iterable[ActiveRun]) -> None:
+    def _clear_suspicion(self, runs: Iterable[ActiveRun]) -> None:
         for run in runs:
             self._suspects.pop(run, None)
             self._changed.set()

@@ -70,14 +70,21 @@ class Operations:
     async def start_stream(
         self, agent: str, prompt: Prompt, **options: Unpack[MessageOptions]
     ) -> AsyncGenerator[Update, None]:
-        """`start`, and then the updates from this message on. It is for a caller who may see drafts."""
+        """`start`, and then the updates that come of this message. It is for a caller who may see drafts."""
         self.caller.require("read", agent)
         message = self._message(agent, prompt, options)
-        run, length = Summary(message.run or message.id, agent), 0
-        with suppress(NotFound):
-            length, _ = await self._store.status(run.run)
-        subscription = self._service.subscriptions.subscribe(run, length, stay=False, drafts=True)
+        subscription = self._service.subscriptions.subscribe(
+            Summary(message.run or message.id, agent), message=message.id
+        )
         return await subscription.after(partial(admission.admit, self._service, message))
+
+    async def start_and_follow(
+        self, agent: str, prompt: Prompt, **options: Unpack[MessageOptions]
+    ) -> Subscription:
+        """`start_stream` for any caller. It misses the deltas of replies that end before it is read."""
+        message = self._message(agent, prompt, options)
+        summary, sees_drafts = await self._readable(await admission.admit(self._service, message))
+        return self._service.subscriptions.subscribe(summary, drafts=sees_drafts, message=message.id)
 
     def _message(self, agent: str, prompt: Prompt, options: MessageOptions) -> Message:
         if unknown := options.keys() - MessageOptions.__optional_keys__:

@@ -110,7 +110,7 @@ class Service:
     async def start_stream(
         self, agent: str, prompt: Prompt, **options: Unpack[MessageOptions]
     ) -> AsyncGenerator[Update, None]:
-        """`start`, but it returns the updates from this message on. Closing them cancels nothing."""
+        """`start`, but it returns the updates that come of this message. Closing them cancels nothing."""
         return await self._owner.start_stream(agent, prompt, **options)
 
     async def send(self, run: str, prompt: Prompt, *, key: str | None = None) -> str:

@@ -73,7 +73,7 @@ def merged(reports: list[Reloaded]) -> Reloaded:
 
 async def workers_of(database: Database, agents: Collection[str] | None = None) -> set[str]:
     """The live workers that serve one of these agents, or any."""
-    live, _ = await database.read(lambda connection: workers.live_and_dead(connection, database.leases))
+    live = await database.read(lambda connection: workers.live(connection, database.leases))
     return {each.worker for each in live if agents is None or each.agent in agents}
 
 

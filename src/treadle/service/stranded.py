@@ -18,7 +18,7 @@ class Stranded(Struct, frozen=True):
 
 def find(connection: Connection, leases: Leases, registry: Registry) -> list[Stranded]:
     gone = {name: file for name, file in served.files(connection).items() if name not in registry.specs}
-    live = {each.agent for each in workers.live_and_dead(connection, leases)[0]} if gone else set()
+    live = {each.agent for each in workers.live(connection, leases)} if gone else set()
     found = []
     for name, file in gone.items():
         if name not in live and (runs := served.runs_left(connection, name)):

@@ -1,22 +1,25 @@
 """Following a run to its outcome: its journal from the store, and its deltas if this process drives it."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import suppress
 from itertools import groupby
 from typing import Any, Self
 
 from msgspec.structs import replace
 
-from treadle.core.events import Asking, Delta, Retrying, Stopped
+from treadle.core.events import Asking, Delta, Resumed, Retrying, Stopped
 from treadle.core.outcomes import Outcome
 from treadle.core.summary import Summary
 from treadle.runtime.context import TreeContext, Update
 from treadle.service import draft_filter
 from treadle.service.errors import Unavailable
+from treadle.stores import journal, queued_messages
+from treadle.stores.database import Connection
 from treadle.stores.store import SqlStore
+from treadle.util.tasks import wait_until_set
 
 MOST = 500  # subscriptions at once
 BUFFER = 1000  # updates for each. A slow subscriber loses deltas, and reads the rest from the store.
@@ -60,10 +63,18 @@ class Subscriptions:
                 text = "".join(each.event.text for each in some if isinstance(each.event, Delta))
                 yield from some if thought is None else [replace(some[0], event=Delta(text, thought))]
 
-    def subscribe(self, run: Summary, after: int, *, stay: bool, drafts: bool) -> "Subscription":
+    def subscribe(
+        self,
+        run: Summary,
+        after: int = 0,
+        *,
+        stay: bool = False,
+        drafts: bool = True,
+        message: str | None = None,
+    ) -> "Subscription":
         if sum(map(len, self.by_run.values())) >= MOST:
             raise Unavailable(f"{MOST} streams are already open. Close some, or poll the run instead.")
-        return Subscription(self, run, max(after, 0), stay, drafts)
+        return Subscription(self, run, max(after, 0), stay, drafts, message)
 
 
 class Subscription:
@@ -73,12 +84,17 @@ class Subscription:
             async for update in subscription: ...
         subscription.outcome()
 
-    It may be used again, as after a decision, and goes on from where it was.
+    It may be used again, as after a decision, and goes on from where it was. With the id of a `message`, it
+    leaves out what comes of the conversation's other messages.
     """
 
-    def __init__(self, source: Subscriptions, run: Summary, after: int, stay: bool, drafts: bool) -> None:
+    def __init__(
+        self, source: Subscriptions, run: Summary, after: int, stay: bool, drafts: bool, message: str | None
+    ) -> None:
         self._source, self._run, self._stay, self._drafts = source, run, stay, drafts
+        self._message = message
         self._seen = after  # events of the journal
+        self._stopped: Stopped | None = None  # the last of those, unless the run went on
         self._buffer: deque[Update] = deque(maxlen=BUFFER)
         self._arrived = asyncio.Event()
         self._outcome: Outcome[Any] | None = None
@@ -110,39 +126,28 @@ class Subscription:
         """Send a message, and return the updates from there on. It listens first, so as to miss no delta."""
 
         async def updates() -> AsyncGenerator[Any, None]:
-            last = None
             with self:
                 await send()
                 yield None
                 async for update in self:
-                    yield (last := update)
-            if self._outcome is not None and not (last and isinstance(last.event, Stopped)):
-                # The message was a repeat, and had been answered.
-                yield Update(self._run.run, self._run.agent, 0, Stopped(self._outcome))
+                    yield update
 
         await anext(begun := updates())
         return begun
 
     async def with_keep_alive(self) -> AsyncIterator[Update | None]:
         """The same, with a None now and then, at which an interface can show that its connection is alive."""
-        store, run, kept_alive = self._source.store, self._run.run, time.monotonic()
-        self._outcome = None
+        self._outcome, kept_alive = None, time.monotonic()
         while True:
-            length, at_rest = await store.status(run)
-            async for update in self._new(length):
+            async for update in self._catch_up():
                 if shown := update if self._drafts else draft_filter.update(update):
                     yield shown
-            if at_rest and not self._stay:
-                summary = await store.summary(run)  # it has no outcome if it has just been continued
-                self._outcome = (summary if self._drafts else draft_filter.summary(summary)).outcome
             if self._outcome is not None or self._source.tree.shutting_down:
                 return
             if time.monotonic() - kept_alive > KEEP_ALIVE:
                 kept_alive = time.monotonic()
                 yield None
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL):
-                    await self._arrived.wait()
+            await wait_until_set(self._arrived, POLL)
             self._arrived.clear()
 
     def outcome(self) -> Outcome[Any]:
@@ -150,6 +155,50 @@ class Subscription:
         if self._outcome is None:
             raise Unavailable(f"The service is stopping. Run {self._run.run} goes on when it is back.")
         return self._outcome
+
+    async def _catch_up(self) -> AsyncIterator[Update]:
+        """The updates so far. If they are the last, this sets the outcome."""
+        store, run = self._source.store, self._run.run
+        if self._message is not None:
+            async for update in self._of_message(self._message):
+                yield update
+            return
+        length, at_rest = await store.status(run)
+        async for update in self._new(length):
+            yield update
+        if at_rest and not self._stay:
+            summary = await store.summary(run)  # it has no outcome if it has just been continued
+            self._outcome = (summary if self._drafts else draft_filter.summary(summary)).outcome
+
+    async def _of_message(self, message: str) -> AsyncIterator[Update]:
+        """At each stop it asks the store again, since what follows may be the next message's."""
+        run = self._run.run
+
+        def look(connection: Connection) -> tuple[queued_messages.Part | None, int, bool]:
+            return queued_messages.part_of(connection, run, message), *journal.status(connection, run)
+
+        while True:
+            part, length, at_rest = await self._source.store.database.read(look, quick=True)
+            if part is None:
+                return
+            if self._seen < part.after:
+                self._seen = part.after
+                while self._buffer and (self._buffer[0].seq or 0) <= part.after:
+                    self._buffer.popleft()
+            end = part.until or (length if at_rest else math.inf)
+            if self._stopped is not None and self._seen >= end:
+                stop = self._stopped.outcome
+                self._outcome = stop if self._drafts else draft_filter.outcome(stop)
+                return
+            async for update in self._new(length):
+                yield update
+                if isinstance(update.event, Stopped):
+                    self._stopped = update.event
+                    break
+                if isinstance(update.event, Resumed):
+                    self._stopped = None
+            else:
+                return
 
     async def _new(self, length: int) -> AsyncIterator[Update]:
         """What this process has published, and then whatever more a journal of this length has."""

@@ -7,16 +7,14 @@ from functools import partial
 from typing import NamedTuple
 
 from treadle.core.errors import ConfigError, RunBusy, StoreError
-from treadle.stores import labels, search_index
+from treadle.stores import labels, schema, search_index
 from treadle.stores.database import Connection, Database, Row, placeholders
 from treadle.stores.location import Location, open_store
 from treadle.stores.sqlite_file import connect
 
 _PAGE = 200
 # What belongs to a run moves with it, in one transaction. The value is the column that names the run.
-_RUN_TABLES = {"runs": "id", "entries": "run", "blob_uses": "run", "mail": "run", "requests": "run"}
-_RUN_TABLES |= dict.fromkeys(["waits", "folders", "arrivals", "tended", "endings", "outbox"], "run")
-_RUN_TABLES |= {"event_uses": "run", "slack_messages": "run"}
+_RUN_TABLES = {"runs": "id"} | dict.fromkeys([*schema.RUN_TABLES, "blob_uses", "folders"], "run")
 _LARGER_SPEND = "(agent, day) DO UPDATE SET cost = excluded.cost WHERE excluded.cost > spend.cost"
 
 

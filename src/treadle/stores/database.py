@@ -91,6 +91,11 @@ class Database(Protocol):
         """Close the connections. They open again when they are needed."""
 
 
+def lock_run(connection: Connection, run: str) -> bool:
+    """Until the transaction ends, nobody writes to the run or deletes it. False if it does not exist."""
+    return bool(connection.run("UPDATE runs SET seq = seq WHERE id = ? RETURNING 1", run))
+
+
 def placeholders(values: Sequence[object]) -> str:
     """The parameter list for `IN`."""
     return f"({', '.join('?' * len(values))})"

@@ -8,12 +8,21 @@ from msgspec import Struct
 
 from treadle.core.apply import begin
 from treadle.core.errors import NotFound, RunBusy, RunLost, StoreError
-from treadle.core.events import FORMAT, Decided, Event, Started
+from treadle.core.events import FORMAT, CancelRequested, Decided, Event, Started
 from treadle.core.ports.store import Lease, Mail
 from treadle.core.summary import Summary
-from treadle.stores import codec, folders, labels, pending_outcomes, requests, search_index, spend
+from treadle.stores import (
+    codec,
+    folders,
+    labels,
+    pending_outcomes,
+    queued_messages,
+    requests,
+    search_index,
+    spend,
+)
 from treadle.stores.codec import Packed
-from treadle.stores.database import Connection, Leases
+from treadle.stores.database import Connection, Leases, lock_run
 
 RUNNING = "running"  # the outcome column of a run that has none
 
@@ -125,14 +134,17 @@ def post(connection: Connection, mail: Mapping[str, Event]) -> dict[str, int]:
     """Returns the id of each run's new mail."""
     ids = {}
     for run in sorted(mail):  # one order for all writers, so that none deadlocks
-        # This locks the row, so a driver that is releasing it either sees the mail or is already gone.
-        rows = connection.run("UPDATE runs SET posted = posted + 1 WHERE id = ? RETURNING posted", run)
-        if not rows:
+        # With the row locked, a driver that is releasing it either sees the mail or is already gone.
+        if not lock_run(connection, run):
             raise unknown(run)
         codec.check_run(connection, run)
-        ids[run], event = rows[0][0], mail[run]
-        if isinstance(event, Decided):
+        if isinstance(event := mail[run], Decided):
             requests.decide(connection, run, event)
+        elif isinstance(event, CancelRequested):  # it also stops the messages that were sent before it
+            queued_messages.release(connection, run)
+        [(ids[run],)] = connection.run(
+            "UPDATE runs SET posted = posted + 1 WHERE id = ? RETURNING posted", run
+        )
         body = codec.save(connection, run, [event])
         connection.run("INSERT INTO mail VALUES (?, ?, ?, ?)", run, ids[run], FORMAT, body)
     return ids

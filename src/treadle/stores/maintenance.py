@@ -6,14 +6,20 @@ from typing import Literal
 
 from treadle.core.events import Decided, Event
 from treadle.core.summary import Summary
-from treadle.stores import codec, folders, journal, labels, pending_outcomes, requests, search_index
+from treadle.stores import (
+    codec,
+    folders,
+    journal,
+    labels,
+    pending_outcomes,
+    queued_messages,
+    requests,
+    schema,
+    search_index,
+)
 from treadle.stores.database import Connection, Database, Leases, Row, batches, placeholders
 
 BATCH = 50  # runs in one transaction, so that live runs can write between them
-_OF_A_RUN = (
-    "entries", "mail", "requests", "waits", "labels", "arrivals", "tended", "endings", "outbox", "event_uses",
-    "slack_messages",
-)  # fmt: skip
 _UNFINISHED = (journal.RUNNING, "waiting")
 
 Reason = Literal["undelivered", "waiting", "unfinished", "recent"]
@@ -78,6 +84,8 @@ def _why_kept(connection: Connection, leases: Leases, root: str, before: float) 
             return "unfinished"
         if updated >= before:
             return "recent"
+    if queued_messages.any_waiting(connection, root):
+        return "unfinished"
     return "undelivered" if pending_outcomes.undelivered(connection, root) else None
 
 
@@ -92,7 +100,7 @@ def delete(connection: Connection, runs: Sequence[str]) -> None:
     )
     deliveries = f"SELECT id FROM outbox WHERE run IN {placeholders(runs)}"
     connection.run(f"DELETE FROM sent_parts WHERE delivery IN ({deliveries})", *runs)
-    for table in _OF_A_RUN:
+    for table in (*schema.RUN_TABLES, labels.TABLE):
         connection.run(f"DELETE FROM {table} WHERE run IN {placeholders(runs)}", *runs)
     connection.run(f"DELETE FROM runs WHERE id IN {placeholders(runs)}", *runs)
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from treadle.stores import codec
-from treadle.stores.database import Connection, bounded, placeholders
+from treadle.stores.database import Connection, bounded, lock_run, placeholders
 
 DeliveryState = Literal["pending", "sent", "failed", "dismissed"]
 ANSWER = "run.done"  # the type that carries an answer; any other is a notice
@@ -50,7 +50,7 @@ _SELECT = f"SELECT {', '.join(Delivery.__struct_fields__)} FROM outbox"
 
 
 def add(connection: Connection, delivery: Delivery, body: bytes) -> None:
-    _wait_for_prune(connection, delivery.run)
+    lock_run(connection, delivery.run)  # or a prune could delete the message or its blob
     row = (*astuple(delivery), codec.save_blobs(connection, delivery.run, codec.pack(body)))
     connection.run(f"INSERT INTO outbox VALUES {placeholders(row)} ON CONFLICT DO NOTHING", *row)
 
@@ -62,7 +62,7 @@ def get(connection: Connection, id: str) -> tuple[Delivery, bytes] | None:
 
 def update(connection: Connection, old: Delivery, new: Delivery) -> bool:
     """False if someone else has changed the row since `old` was read."""
-    _wait_for_prune(connection, old.run)
+    lock_run(connection, old.run)
     changed = connection.run(
         "UPDATE outbox SET target = ?, label = ?, due = ?, state = ?, attempts = ?, error = ?"
         " WHERE id = ? AND state = ? AND attempts = ? RETURNING 1",
@@ -70,11 +70,6 @@ def update(connection: Connection, old: Delivery, new: Delivery) -> bool:
         *(old.id, old.state, old.attempts),
     )
     return bool(changed)
-
-
-def _wait_for_prune(connection: Connection, run: str) -> None:
-    """Pruning locks the table of runs. Unless this waits for it, a message or its blob could be deleted."""
-    connection.run("UPDATE runs SET seq = seq WHERE id = ?", run)
 
 
 def dismiss(connection: Connection, *, id: str | None = None, run: str | None = None) -> int:

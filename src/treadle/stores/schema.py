@@ -129,6 +129,11 @@ MIGRATIONS: list[tuple[str, ...]] = [
             probe_at {real} NOT NULL, held_until {real} NOT NULL, PRIMARY KEY (agent, target))""",
         """CREATE TABLE waiting_line (
             run {text} NOT NULL, ticket {text} NOT NULL, seen {real} NOT NULL, PRIMARY KEY (run, ticket))""",
+        # See queued_messages.py. `body` is null once the message is mail, and `after` until then.
+        """CREATE TABLE queued_messages (
+            run {text} NOT NULL, place {int} NOT NULL, id {text} NOT NULL, format {int} NOT NULL,
+            body {bytes}, after {int}, PRIMARY KEY (run, place))""",
+        "CREATE INDEX messages_to_release ON queued_messages (run, place) WHERE after IS NULL",
         # What runs wrote after reading untrusted text. Nothing says what the writers of older notes had read.
         "CREATE TABLE untrusted_files (path {text} NOT NULL PRIMARY KEY)",
         "CREATE TABLE untrusted_notes (scope {text} NOT NULL, key {text} NOT NULL, PRIMARY KEY (scope, key))",
@@ -149,6 +154,11 @@ MIGRATIONS: list[tuple[str, ...]] = [
     ),
 ]
 TABLES = re.findall(r"CREATE TABLE (\w+)", str(MIGRATIONS))
+# Their rows are copied and deleted with the run that the column `run` names.
+RUN_TABLES = (
+    "entries", "mail", "queued_messages", "requests", "waits", "arrivals", "tended", "endings", "outbox",
+    "event_uses", "slack_messages",
+)  # fmt: skip
 
 
 def check_format(found: int, store: str) -> None:

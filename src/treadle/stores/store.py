@@ -21,6 +21,7 @@ from treadle.stores import (
     maintenance,
     open_batches,
     pending_outcomes,
+    queued_messages,
     requests,
     search_index,
     untrusted_files,
@@ -197,8 +198,13 @@ class SqlStore:
         return await self.database.read(closure)
 
     async def status(self, run: str) -> tuple[int, bool]:
-        """The length of a run's journal, and whether the run is at rest: it has an outcome, and no mail."""
-        return await self.database.read(lambda connection: journal.status(connection, run), quick=True)
+        """The length of a run's journal, and whether it has an outcome and no mail or queued message."""
+
+        def status(connection: Connection) -> tuple[int, bool]:
+            length, at_rest = journal.status(connection, run)
+            return length, at_rest and not queued_messages.any_waiting(connection, run)
+
+        return await self.database.read(status, quick=True)
 
     async def driven(self, run: str) -> bool:
         return await self.database.read(
@@ -207,7 +213,7 @@ class SqlStore:
 
     async def is_served(self, agent: str) -> bool:
         """Whether a live `treadle serve` or `treadle worker` on this store has that agent."""
-        live, _ = await self.database.read(lambda connection: workers.live_and_dead(connection, self._leases))
+        live = await self.database.read(lambda connection: workers.live(connection, self._leases))
         return any(each.agent == agent for each in live)
 
     async def ever_served(self) -> list[str]:

@@ -35,6 +35,9 @@ def delay_of(summary: Summary, idle: Idle, root_agent: str, moment: Moment = in_
             return Delay(pause.headline, f"{wait.headline}. {pause.advice}") if wait else pause
         case "queued":
             return Delay(_UNDRIVEN, "It goes on when its service has room for it.")
+        case "stranded" if wait:
+            advice = f"Nothing will wake it until a service has agent {root_agent}, or it is resumed."
+            return wait._replace(advice=advice)
         case "no driver":
             return Delay(_UNDRIVEN, "It goes on when it is resumed, or when a service has its agent.")
     return wait

@@ -9,7 +9,7 @@ import inspect
 import logging
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from treadle.util.threads import in_thread
@@ -45,6 +45,13 @@ async def stop(tasks: Collection[asyncio.Future[Any]]) -> None:
         finally:
             for task in running:
                 leave(task)
+
+
+async def wait_until_set(event: asyncio.Event, seconds: float) -> None:
+    """For at most so many seconds."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 async def cancellable(work: Awaitable[T]) -> T:

@@ -84,7 +84,7 @@ def _plan(summary: Summary) -> list[Line]:
 
 def _next_command(outcome: Outcome[Any] | None, idle: Idle, run: str) -> str | None:
     match outcome:
-        case None if idle == "no driver":
+        case None if idle in ("no driver", "stranded"):
             return command_line("resume", run)
         case Limited(reason) if reason in _RAISE:
             return command_line("resume", run, _RAISE[reason])

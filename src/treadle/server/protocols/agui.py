@@ -55,10 +55,14 @@ async def respond(service: ServiceContext, caller: Caller, agent: Agent[Any], bo
         raise ConfigError("A new thread must end with a user's message.")
     for request, decision in decisions:
         await client.decide(request, decision)
+    updates = None
     if isinstance(last, ag.UserMessage):
         key = derive_id(conversation, last.id, length=32)  # a message that is sent again counts once
-        await operations.start(agent.name, _content(last), key=key, conversation=conversation)
-    updates = await operations.follow(run, seen)
+        updates = await operations.start_and_follow(
+            agent.name, _content(last), key=key, conversation=conversation
+        )
+    if updates is None or given.resume:
+        updates = await operations.follow(run, seen)
     translator = AgUiTranslator(given, run, agent, client.may_decide(agent))
     pause = pause_of(agent.name) if agent.name in await operations.paused() else None
     return streamed(_frames(client, run, updates, translator, pause))

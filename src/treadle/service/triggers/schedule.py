@@ -97,7 +97,7 @@ async def fire(service: ServiceContext, agent: AgentSpec, id: str) -> None:
 
 async def _catch_up(service: ServiceContext, agent: AgentSpec, trigger: Cron, timer: Timer) -> None:
     database, now = service.database, clock.now()
-    live, _ = await database.read(lambda connection: workers.live_and_dead(connection, database.leases))
+    live = await database.read(lambda connection: workers.live(connection, database.leases))
     if (unpaused := (await service.read_pauses()).ended(agent.name)) is None:
         return
     started = min([each.since for each in live if each.agent == agent.name], default=0)

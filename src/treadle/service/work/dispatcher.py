@@ -17,6 +17,7 @@ from treadle.service.context import ServiceContext
 from treadle.stores.database import Connection
 from treadle.stores.service import active_jobs
 from treadle.stores.service.active_jobs import Job
+from treadle.util.tasks import wait_until_set
 from treadle.util.threads import preload
 
 if TYPE_CHECKING:
@@ -184,9 +185,7 @@ class Dispatcher:
                         work = partial(self._try_taking, job)
                         if (taken := await self._database.write(work, sync=False, quick=True)) is not None:
                             return taken
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_RETRY):
-                        await self._freed.wait()
+                await wait_until_set(self._freed, _RETRY)
         return False
 
     def _try_taking(self, job: Job, connection: Connection) -> bool | None:

@@ -66,10 +66,7 @@ async def _drive(service: ServiceContext, agent: AgentSpec, journal: Journal) ->
     goes_on = begun and state.outcome is None and not journal.has_cancel()
     stalls = await crash_loops.stalls(service.store, state.run) if goes_on else 0
     if stalls >= crash_loops.MOST_STALLS:
-        why = (
-            f"{stalls} drivers in a row ended before the run got further, so one of its tools may be "
-            f"killing them. Look at that. Then: treadle resume {state.run}"
-        )
+        why = await crash_loops.explain(service.store, state.run, stalls)
         await _stop(journal, agent, Failed("crash_loop", why))
         return
     if not journal.has_cancel() and (other := _other_identity(service, agent, state)):

@@ -7,7 +7,7 @@ import asyncio
 import time
 
 from treadle.config.spec import AgentSpec
-from treadle.service import clock
+from treadle.service import admission, clock
 from treadle.service.context import ServiceContext
 from treadle.service.delivery.sending import MOST_AT_ONCE
 from treadle.service.triggers import schedule
@@ -39,10 +39,10 @@ class Scheduler:
         await self._service.read_pauses()
         store, names = self._service.store, self._service.unpaused
         await self._service.outages.poll(names)
-        while await awaited_events.deliver(
-            self._service, names
-        ):  # before any wait is taken to have timed out
+        # Events come before any wait is taken to have timed out.
+        while await awaited_events.deliver(self._service, names):
             pass
+        await admission.release_queued(self._service, names)
         began = time.monotonic()
         found = await store.due(names, MOST_QUEUED)
         if len(found) == MOST_QUEUED and len(names) > 1:  # one agent's backlog must not hide another's runs

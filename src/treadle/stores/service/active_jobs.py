@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from treadle.stores.database import Connection, Leases
+from treadle.stores.database import Connection, Leases, lock_run
 from treadle.stores.service import admissions, workers
 
 
@@ -15,7 +15,7 @@ class Job(NamedTuple):
 
 
 def every(connection: Connection, leases: Leases) -> set[Job]:
-    live = {each.worker for each in workers.live_and_dead(connection, leases)[0]}
+    live = {each.worker for each in workers.live(connection, leases)}
     return {Job(*job) for *job, worker in connection.run("SELECT * FROM active_jobs") if worker in live}
 
 
@@ -34,7 +34,7 @@ def take(connection: Connection, leases: Leases, job: Job, worker: str) -> bool:
         worker,
     )
     if holder != worker:
-        if any(each.worker == holder for each in workers.live_and_dead(connection, leases)[0]):
+        if any(each.worker == holder for each in workers.live(connection, leases)):
             return False
         connection.run(
             "UPDATE active_jobs SET worker = ? WHERE kind = ? AND agent = ? AND id = ?", worker, *job
@@ -50,6 +50,6 @@ def end(connection: Connection, job: Job, worker: str) -> None:
 
 def try_writing(connection: Connection) -> None:
     """Raises if a driver could not write. It adds a row, since an update may need no space."""
-    connection.run("UPDATE runs SET seq = seq WHERE id = ''")
+    lock_run(connection, "")
     connection.run("INSERT INTO active_jobs VALUES ('', '', '', '')")
     end(connection, Job("", "", ""), "")

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from treadle.core.events import Forked, Said, Vetoed
 from treadle.core.messages import NO_USAGE
-from treadle.stores import journal, listing, pending_outcomes, spend
-from treadle.stores.database import Connection, placeholders
+from treadle.stores import journal, listing, pending_outcomes, queued_messages, spend
+from treadle.stores.database import Connection, Leases, lock_run, placeholders
 
 # `|| ''` keeps the planner off the index by agent, which holds every parked run too.
 _UNFINISHED = "runs.root IS NULL AND runs.outcome = 'running' AND runs.agent || '' = ?"
@@ -57,6 +57,34 @@ def add_message(connection: Connection, run: str, said: Said | Vetoed) -> None:
     """The answer is at the service's cost, even in a run that it did not start."""
     journal.post(connection, {run: said})
     spend.track(connection, listing.summary(connection, run))
+
+
+def queue_message(connection: Connection, leases: Leases, admission: Admission, said: Said | Vetoed) -> None:
+    """`add_message`, but the run hears it only once it has stopped for the messages before it."""
+    if not lock_run(connection, admission.run):
+        raise journal.unknown(admission.run)
+    queued_messages.add(connection, admission.run, admission.id, said)
+    spend.track(connection, listing.summary(connection, admission.run))
+    release_next(connection, leases, admission.run)
+
+
+def with_next_message(connection: Connection, leases: Leases, agents: Sequence[str]) -> list[str]:
+    """The runs of these agents that are free for a message that is queued."""
+    sql = (
+        "SELECT DISTINCT run FROM queued_messages CROSS JOIN runs WHERE after IS NULL AND runs.id = run"
+        f" AND outcome || '' <> 'running' AND agent || '' IN {placeholders(agents)}"
+    )
+    found = connection.run(sql, *agents) if agents else []
+    return [run for (run,) in found if _is_free(connection, leases, run)]
+
+
+def release_next(connection: Connection, leases: Leases, run: str) -> None:
+    if lock_run(connection, run) and _is_free(connection, leases, run):
+        queued_messages.release(connection, run, 1)
+
+
+def _is_free(connection: Connection, leases: Leases, run: str) -> bool:
+    return journal.status(connection, run)[1] and not journal.driven(connection, leases, run)
 
 
 def anonymise(connection: Connection, runs: Sequence[str]) -> None:

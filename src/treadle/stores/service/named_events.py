@@ -10,7 +10,7 @@ from typing import NamedTuple
 from treadle.core.events import Event, EventReceived, Woken
 from treadle.core.outcomes import Awaited, Waiting
 from treadle.stores import codec, journal, listing
-from treadle.stores.database import Connection, placeholders
+from treadle.stores.database import Connection, lock_run, placeholders
 
 BATCH = 100
 
@@ -42,7 +42,7 @@ def add(connection: Connection, event: NamedEvent) -> None:
 
 def add_use(connection: Connection, run: str, firing: str) -> bool:
     """False if the run has been deleted."""
-    if exists := bool(connection.run("UPDATE runs SET seq = seq WHERE id = ? RETURNING 1", run)):
+    if exists := lock_run(connection, run):
         connection.run("INSERT INTO event_uses VALUES (?, ?) ON CONFLICT DO NOTHING", run, firing)
     return exists
 
@@ -88,7 +88,7 @@ def deliver(connection: Connection, run: str, received: EventReceived) -> None:
         return  # the run may have been deleted, too
     summary = listing.summary(connection, run)
     for each in sorted([run, *summary.ancestors]):  # in the order that a driver and `post` lock them
-        connection.run("UPDATE runs SET seq = seq WHERE id = ?", each)
+        lock_run(connection, each)
     sql = f"UPDATE waits SET event = NULL, fresh = NULL, began = NULL WHERE {still_open} RETURNING 1"
     if connection.run(sql, run, received.call):
         outcome = listing.summary(connection, summary.root).outcome

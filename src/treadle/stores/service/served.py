@@ -13,6 +13,8 @@ SELECT count(*) FROM (
     SELECT run FROM endings CROSS JOIN runs
     WHERE endings.agent = ? AND runs.id = endings.run AND outcome || '' <> 'cancelled'
     UNION
+    SELECT run FROM queued_messages CROSS JOIN runs WHERE after IS NULL AND runs.id = run AND agent = ?
+    UNION
     SELECT run FROM outbox WHERE state = 'pending' AND agent = ?
 ) AS unfinished"""
 
@@ -38,4 +40,4 @@ def has_unfinished(connection: Connection, agent: str) -> bool:
 
 def runs_left(connection: Connection, agent: str) -> int:
     """How many of the runs that a service took on are unfinished, or have something to deliver."""
-    return int(connection.run(_LEFT, agent, agent, agent)[0][0])
+    return int(connection.run(_LEFT, *[agent] * 4)[0][0])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from treadle.stores.database import Connection, placeholders
+from treadle.stores.database import Connection, lock_run, placeholders
 from treadle.stores.outbox import Delivery
 from treadle.stores.requests import OPEN
 
@@ -29,7 +29,7 @@ def add(
 ) -> None:
     """Unless its run was deleted meanwhile."""
     row = (delivery.id, delivery.target, delivery.run, delivery.agent, channel, ts, request, int(buttons))
-    if connection.run("UPDATE runs SET seq = seq WHERE id = ? RETURNING 1", delivery.run):
+    if lock_run(connection, delivery.run):
         connection.run(
             "INSERT INTO slack_messages VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0) ON CONFLICT (delivery, target)"
             " DO UPDATE SET channel = excluded.channel, ts = excluded.ts, buttons = excluded.buttons",

@@ -26,6 +26,10 @@ def register(
     connection.run_many("INSERT INTO workers VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", rows)
 
 
+def live(connection: Connection, leases: Leases) -> list[Registration]:
+    return live_and_dead(connection, leases)[0]
+
+
 def live_and_dead(connection: Connection, leases: Leases) -> tuple[list[Registration], set[str]]:
     """The registrations of live workers, and the ids of dead ones."""
     rows = connection.run("SELECT id, agent, since, token FROM workers")
