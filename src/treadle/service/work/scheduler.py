@@ -75,9 +75,9 @@ class Scheduler:
                 # A job that is not accepted is another worker's, or its last round has only just ended.
                 pause = RESUBMIT if await self._dispatcher.submit(job) else min(pause * 2, RESUBMIT)
                 backoff[job, at] = time.monotonic() + pause, pause
-                self._dispatcher.wake(job)
                 self._service.progress.moved()
-        for job in {job.agent: job for job, _ in due}.values():  # a place in its queue may have come free
+        # Once for all of an agent's jobs, since polling a queue costs more than a short run does.
+        for job in {job.agent: job for job, _ in due}.values():
             self._dispatcher.wake(job)
 
 
