@@ -1,7 +1,7 @@
 """The numbers in docs/limits.md are the code's.
 
-There a number is followed by a comment such as `<!-- core MOST_CALLS -->`: the start of a path in the package,
-and a name that has that value there. So a constant can move within its folder, or gain an underscore.
+Each is followed by a comment such as `<!-- core MOST_CALLS -->`: the start of a path in the package, and a
+name that has that value there. So a constant can move within its folder, or gain an underscore.
 """
 
 import ast
@@ -44,19 +44,23 @@ def sources():
 
 
 @cache
-def constants(source):
+def named_values(source):
     return [
-        (name.lstrip("_"), eval(ast.unparse(value)))
+        (name.lstrip("_"), value)
         for node in ast.walk(ast.parse(source))
         for name, value in bindings(node)
         if value
-        and all(isinstance(part, ast.Constant | ast.BinOp | ast.operator) for part in ast.walk(value))
     ]
+
+
+def is_arithmetic(value):
+    return all(isinstance(part, ast.Constant | ast.BinOp | ast.operator) for part in ast.walk(value))
 
 
 def values_of(name, path):
     named = [source for file, source in sources().items() if file.startswith(path) and name in source]
-    return [value for source in named for found, value in constants(source) if found == name]
+    values = [value for source in named for found, value in named_values(source) if found == name]
+    return [eval(ast.unparse(value)) for value in values if is_arithmetic(value)]
 
 
 def test_each_stated_limit_has_that_value_in_the_code():
