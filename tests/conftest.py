@@ -60,6 +60,7 @@ def own_environment(request, tmp_path_factory, monkeypatch):
     monkeypatch.delenv("TREADLE_MODEL", raising=False)
     monkeypatch.setenv("XDG_DATA_HOME", str(home))
     monkeypatch.setenv("TREADLE_STORE", str(home / "journal.db"))
+    monkeypatch.setattr("treadle.util.clock._offset", None)  # a service sets it for its whole process
     before = set(location._stores)
     yield
     # A process keeps each store open, and thousands of them would pass the limit on open files.

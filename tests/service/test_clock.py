@@ -7,9 +7,10 @@ from functools import partial
 import pytest
 from service.kit import listed, reaches, start, until, working
 from support.service import receiver
+from support.wire import Wire, error
 
 from treadle import Agent, Runs
-from treadle.service import clock
+from treadle.util import clock
 
 YEAR = 365 * 86400
 
@@ -23,7 +24,7 @@ def shift(monkeypatch):
 @pytest.fixture
 def believed(monkeypatch):
     """As if each jump had lasted."""
-    monkeypatch.setattr(clock, "DOUBT", 0)
+    monkeypatch.setattr(clock, "_DOUBT", 0)
 
 
 @pytest.mark.parametrize("jump", [YEAR, -YEAR])
@@ -40,6 +41,36 @@ async def test_a_brief_jump_starts_no_job_ends_no_sleep_and_leaves_no_time_behin
         runs = await listed(http, "runs")
     assert [run["run"] for run in runs] == [during, before]
     assert all(0 < run["until"] - time.time() < 3600 for run in runs)
+
+
+async def test_a_brief_jump_expires_no_request(wire, shift):
+    async with working(Agent(tools=["ask_human"], limits={"wait_time": "1h"})) as http:
+        run = await start(http, prompt='call ask_human {"question": "Which?"}')
+        await reaches(http, run, "waiting")
+        shift(YEAR)
+        [request] = await Runs().inbox()
+        await Runs().answer(request.id, "This.")
+        await reaches(http, run, "done")
+
+
+async def test_an_outage_that_was_met_while_the_clock_was_ahead_ends(
+    use_wire, store, believed, shift, monkeypatch
+):
+    monkeypatch.setenv("TREADLE_RETRIES", "0")
+    fixed = []
+    use_wire(Wire(lambda seen: "Hi." if fixed else error(401, "Invalid key")))
+    shift(3600)
+    async with working(Agent()) as http:
+        await reaches(http, await start(http), "failed")
+        held = await start(http)
+        await until(lambda: retry_at(held))
+        fixed.append(True)
+        shift(0)
+        await reaches(http, held, "done")
+
+
+async def retry_at(run):
+    return (await Runs().get(run)).retry_at
 
 
 async def test_a_sleep_that_began_while_the_clock_was_ahead_still_ends(wire, store, shift):

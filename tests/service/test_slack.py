@@ -17,6 +17,7 @@ from support.wire import Wire, call
 from treadle import Agent, ConfigError, Runs
 from treadle import events as e
 from treadle.service.delivery import slack_blocks
+from treadle.stores.service import slack_messages
 
 pytestmark = pytest.mark.usefixtures("wire")
 
@@ -87,6 +88,27 @@ async def test_only_a_verified_press_of_a_listed_approver_decides_and_only_once(
     journal = await Runs().events(run)
     assert [each.decision.by for each in journal if isinstance(each, e.Decided)] == ["ann"]
     assert BOT_TOKEN not in str(journal)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+async def test_a_request_that_was_posted_twice_is_decided_once_and_both_messages_say_so(
+    slack, monkeypatch, first
+):
+    def lose_the_record(*_):
+        monkeypatch.setattr(slack_messages, "add", add)
+        raise OSError
+
+    add = slack_messages.add
+    monkeypatch.setattr(slack_messages, "add", lose_the_record)
+    monkeypatch.setattr("treadle.service.delivery.sending.PAUSES", (0,))
+    async with working(payer(paid := [])) as http:
+        run = await start(http, prompt='call pay {"to": "eve"}')
+        copies = [await message(slack, number) for number in range(2)]
+        await post(http, press(copies[first], "Approve", "U1"))
+        assert "not recorded" in await refusal(http, slack, press(copies[1 - first], "Deny", "U2"))
+        await reaches(http, run, "done")
+        assert all(["Approved by ann" in await settled(slack, number) for number in range(2)])
+    assert paid == [("eve", 1)]
 
 
 async def test_the_message_says_how_it_was_settled_wherever_that_was(slack):

@@ -10,6 +10,8 @@ from support.wire import Wire, call, error
 
 from treadle import Agent, Output, Runs, Tool, ToolSourceError, messages
 from treadle.core.events import Deferred
+from treadle.service.outages import OutageBreaker
+from treadle.stores.service import outages
 from treadle.testing import replay
 
 pytestmark = pytest.mark.usefixtures("store")
@@ -124,6 +126,7 @@ async def test_a_bad_key_fails_one_run_and_holds_the_rest_until_it_works(use_wir
     async with working(Agent(notify=[{"file": str(tmp_path / "notice-{id}")}])) as http:
         await reaches(http, await start(http), "failed", reason="auth")
         await deferred(http, runs := [await start(http) for _ in range(4)])
+        assert "refuses its key" in (await http.get("/healthz")).json()["status"]
         await asyncio.sleep(1.5)  # a probe meets the same error, and fails nothing
         fixed.append(True)
         for run in runs:
@@ -131,13 +134,27 @@ async def test_a_bad_key_fails_one_run_and_holds_the_rest_until_it_works(use_wir
     assert len(notices(tmp_path)) == 1
 
 
-async def test_one_run_that_always_fails_holds_up_no_other(use_wire):
-    use_wire(Wire(lambda seen: error(500) if seen.prompt == "poison" else "Hi."))
+async def test_runs_that_always_fail_hold_up_no_other(use_wire, monkeypatch):
+    monkeypatch.setattr("treadle.service.outages.pause", lambda failures: 0.05 if failures < 3 else 30)
+    wire = use_wire(Wire(lambda seen: error(500) if seen.prompt == "poison" else "Hi."))
     async with working(Agent()) as http:
-        await deferred(http, [poisoned := await start(http, prompt="poison")])
-        for _ in range(3):
-            await reaches(http, await start(http), "done")
-        await deferred(http, [poisoned])
+        poisoned = [await start(http, prompt="poison") for _ in range(2)]
+        await until(lambda: len(wire.seen) == 8)
+        await deferred(http, poisoned)
+        for run in [await start(http) for _ in range(3)]:
+            await reaches(http, run, "done")
+            assert not any(isinstance(each, Deferred) for each in await Runs().events(run))
+        await deferred(http, poisoned)
+
+
+async def test_an_outage_that_has_ended_is_not_written_again(use_wire, monkeypatch):
+    use_wire(Wire([AWAY, "Hi."]))
+    async with working(Agent()) as http:
+        await reaches(http, await start(http), "done")
+    database = Runs().store.database
+    assert [bool(each.ended) for each in await database.read(outages.every)] == [True]
+    monkeypatch.setattr(database, "write", lambda *_, **__: pytest.fail("It wrote."))
+    await OutageBreaker(database, print).poll(["agent"])
 
 
 async def test_tools_that_are_away_are_waited_for_and_an_approved_call_is_made_once(use_wire):

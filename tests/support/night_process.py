@@ -26,12 +26,12 @@ def fail_in_an_outage():
 
 
 def believe_any_clock():
-    patch("treadle.service.clock.JUMP", math.inf).start()
+    patch("treadle.util.clock._JUMP", math.inf).start()
     patch("treadle.service.work.clock_repair.ClockRepair.check", _nothing).start()
 
 
 def always_be_healthy():
-    patch("treadle.service.context.ServiceContext.health_problem", _nothing).start()
+    patch("treadle.service.health.problem", _nothing).start()
 
 
 async def _nothing(_):

@@ -16,6 +16,7 @@ from treadle.server import api, schemas
 from treadle.server.console import routes as console
 from treadle.server.protocols import routes
 from treadle.server.web import OperationsDep, ServiceDep, body_of, error_response, reply
+from treadle.service import health as service_health
 from treadle.service import logs, slack
 from treadle.service.service import Service, context_of
 from treadle.service.triggers import webhooks
@@ -92,7 +93,7 @@ async def receive_webhook(name: str, request: Request, service: ServiceDep) -> R
 @_probes.head("/healthz", include_in_schema=False)
 @_probes.get("/healthz", responses=_HEALTH)
 async def health(service: ServiceDep) -> Response:
-    problem = await service.health_problem()
+    problem = await service_health.problem(service)
     return reply(schemas.Health(problem or "ok"), 503 if problem else 200)
 
 

@@ -23,7 +23,7 @@ from treadle.core.state import summarise
 from treadle.middleware.telemetry import tracer
 from treadle.runtime import conversations, launch, workspaces
 from treadle.runtime.prompts import Prompt, content_of
-from treadle.service import clock, daily_cost, logs
+from treadle.service import daily_cost, logs
 from treadle.service.context import ServiceContext
 from treadle.service.errors import Conflict, Rejected
 from treadle.stores import codec, journal
@@ -31,7 +31,7 @@ from treadle.stores.database import Connection
 from treadle.stores.journal import JournalEntry
 from treadle.stores.service import admissions
 from treadle.stores.service.admissions import Admission
-from treadle.util import words
+from treadle.util import clock, words
 
 KEPT_OF_REFUSED = 1000  # characters
 

@@ -1,30 +1,29 @@
 """What the parts of one service share. `Service` makes it, and all else is given it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
-from treadle.core.errors import StoreError
 from treadle.core.state import State
 from treadle.runtime import launch
 from treadle.runtime.agent import Agent
-from treadle.service import clock, stranded
+from treadle.service import stranded
 from treadle.service.access import Tokens
 from treadle.service.crash_loops import Isolation
 from treadle.service.daily_cost import DailyCaps
 from treadle.service.delivery import formatting, sending
 from treadle.service.delivery.sending import Sender
 from treadle.service.errors import Unavailable
-from treadle.service.health import Progress
+from treadle.service.loops import Loops, Progress
 from treadle.service.metrics import Metrics
 from treadle.service.outages import OutageBreaker
 from treadle.service.registry import BrokenFile, Registry
 from treadle.service.subscriptions import Subscriptions
 from treadle.stores.database import Connection
-from treadle.stores.service import active_jobs, outages, pauses
+from treadle.stores.service import outages, pauses
 from treadle.stores.service.pauses import Pauses
 from treadle.stores.store import SqlStore
+from treadle.util import clock
 
 BURST = 3  # messages being admitted at once, from which the worker holds back
 
@@ -52,16 +51,15 @@ class ServiceContext:
         self.worker: OwnWorker | None = None
         self.reloading = asyncio.Lock()
         self.progress, self.isolation = Progress(), Isolation()
-        self._probe: asyncio.Task[str | None] | None = None  # of the store, for health
+        self.loops = Loops(self.tree, self.progress, self.yield_to_admission)
+        self.store_probe: asyncio.Task[str | None] | None = None
         self.skip_drain = False  # when stopping, do not wait for running calls
         self.admitting = 0  # messages that are being recorded now
-        self.free_places: dict[
-            str, tuple[int, float]
-        ] = {}  # in each agent's queue, and until when that holds
-        self._wake_events: list[asyncio.Event] = []
+        # For each agent: the free places in its queue, and until when that count holds.
+        self.free_places: dict[str, tuple[int, float]] = {}
 
         self.tree.watchers += [self.subscriptions.publish, self.metrics.watch, self.isolation.watch]
-        clock.reset()
+        clock.doubt_jumps()
         self.tree.clock = clock.now
         self.tree.daily = DailyCaps(self.database, registry).meter
         self.tree.breaker = self.outages = OutageBreaker(self.database, self._notify_of_outage)
@@ -101,41 +99,6 @@ class ServiceContext:
         if self.tree.shutting_down:
             raise Unavailable("The service is stopping, so this was not recorded. Send it again shortly.")
 
-    async def health_problem(self) -> str | None:
-        """Why the service is not healthy, in words that anyone may see."""
-        if self.tree.shutting_down:
-            return "stopping"
-        if problem := await self._store_problem() or self.progress.problem() or self.isolation.problem():
-            return problem
-        try:
-            async with asyncio.timeout(3):
-                paused, agents = await self.read_pauses(), self.unpaused
-                if any(each.ours and each.agent not in paused for each in await self.stranded_work()):
-                    return "runs are waiting for an agent that is no longer served"
-                deferred = await self.database.read(lambda connection: outages.deferred(connection, agents))
-        except (StoreError, TimeoutError):
-            return "the store cannot be reached"
-        return "runs are waiting for a model or a source of tools" if deferred else None
-
-    async def _store_problem(self) -> str | None:
-        """All who ask share one probe. A write cannot be cut short, so one that hangs is left running."""
-        if self._probe is None or self._probe.done():
-            self._probe = asyncio.create_task(self._probe_store())
-        done, _ = await asyncio.wait([self._probe], timeout=3)
-        return done.pop().result() if done else "the store is locked, or cannot be reached"
-
-    async def _probe_store(self) -> str | None:
-        try:
-            await self.store.check()
-        except StoreError:
-            return "the store cannot be reached"
-        with suppress(StoreError):
-            if self.registry.specs:  # a console alone may be for a read-only store
-                await self.database.write(active_jobs.try_writing, sync=False, quick=True)
-            if not self.tree.awaiting_store:  # a small write may fit where a driver's does not
-                return None
-        return "the store cannot be written"
-
     def _notify_of_outage(self, connection: Connection, root: State, outage: outages.Outage) -> None:
         """Once for each agent. The run that a bad key failed has had a notice of its own."""
         agent = self.registry.specs.get(root.start.agent)
@@ -143,7 +106,8 @@ class ServiceContext:
             return
         if outage.fault == "unavailable" or outage.agent != agent.name:
             detail = (
-                f"This run and the agent's others are waiting, and will go on by themselves. {outage.detail}"
+                "This run is waiting, as will others that meet the same fault. "
+                f"They go on by themselves. {outage.detail}"
             )
             fields = {"type": "run.deferred", "run": root.run, "agent": agent.name, "reason": outage.fault}
             key = f"{agent.name} {outage.source} {outage.since}"
@@ -153,17 +117,7 @@ class ServiceContext:
 
     def wake_worker(self) -> None:
         """There is new work in the store. The worker's next poll would find it too, a moment later."""
-        for event in self._wake_events:
-            event.set()
-
-    @contextmanager
-    def wake_event(self) -> Iterator[asyncio.Event]:
-        """An event that `wake_worker` sets."""
-        self._wake_events.append(event := asyncio.Event())
-        try:
-            yield event
-        finally:
-            self._wake_events.remove(event)
+        self.loops.wake()
 
     async def yield_to_admission(self) -> None:
         """A sender cannot wait and a recorded run can, so in a burst the worker pauses for up to 0.5 s."""

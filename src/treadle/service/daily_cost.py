@@ -3,11 +3,11 @@
 from treadle.config.spec import AgentSpec
 from treadle.core.state import State
 from treadle.runtime.spending import Meter, Reservation
-from treadle.service import clock
 from treadle.service.errors import Rejected
 from treadle.service.registry import Registry
 from treadle.stores import spend
 from treadle.stores.database import Connection, Database
+from treadle.util import clock
 
 
 def check(connection: Connection, agent: AgentSpec) -> None:

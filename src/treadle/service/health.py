@@ -1,68 +1,58 @@
-"""Which of the worker's steps are failing or hanging, so that health can tell when due work does not move."""
+"""Why the service is not healthy, in words that anyone may see."""
 
 import asyncio
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
+from functools import partial
 
-from treadle.core.errors import TreadleError
-from treadle.service import logs
+from treadle.core.errors import StoreError
+from treadle.service.context import ServiceContext
+from treadle.stores.database import Connection
+from treadle.stores.service import active_jobs, outages
 
-HANGING = 10.0  # seconds in which a poll has handed on nothing and has not ended
-FORGET = 25.0  # seconds after a failure; work that is still due has been tried again by then
-
-# The steps that due work depends on, and that work in words.
-_WORK = {
-    "runs": "runs",
-    "run": "runs",
-    "timers and deliveries": "timers and deliveries",
-    "timer": "timers",
-    "delivery": "deliveries",
-    "outcomes": "outcomes",
-    "outcome": "outcomes",
-}
+_PATIENCE = 3.0  # seconds for the store to answer
+_UNREACHABLE = "the store cannot be reached"
+_NEED_A_PERSON = {"auth": "a model that refuses its key", "quota": "a model whose quota is spent"}
 
 
-class Progress:
-    def __init__(self) -> None:
-        self._failed: dict[tuple[str, ...], float] = {}  # by step and id, unless it has succeeded since
-        self._polls: dict[object, tuple[str, float]] = {}  # by task: the step, and when it last moved
+async def problem(service: ServiceContext) -> str | None:
+    if service.tree.shutting_down:
+        return "stopping"
+    if found := await _store_problem(service) or service.progress.problem() or service.isolation.problem():
+        return found
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            paused = await service.read_pauses()
+            if any(each.ours and each.agent not in paused for each in await service.stranded_work()):
+                return "runs are waiting for an agent that is no longer served"
+            return await service.database.read(partial(_outage, agents=service.unpaused))
+    except (StoreError, TimeoutError):
+        return _UNREACHABLE
 
-    @contextmanager
-    def attempt(self, step: str, **fields: str) -> Iterator[None]:
-        """An error is logged and goes no further. The store still holds the work, so it is tried again."""
-        key = (step, *fields.values())
-        try:
-            yield
-        except Exception as error:
-            if key not in self._failed:  # or a full disk would get several lines a second
-                traced = None if isinstance(error, TreadleError) else error
-                logs.error("worker.error", traced, step=step, error=str(error), **fields)
-            self._failed[key] = time.monotonic()
-        else:
-            self._failed.pop(key, None)
 
-    @contextmanager
-    def poll(self, step: str) -> Iterator[None]:
-        """An attempt that should end soon, or else call `moved` as it goes."""
-        self._polls[task := asyncio.current_task()] = step, time.monotonic()
-        try:
-            with self.attempt(step):
-                yield
-        finally:
-            del self._polls[task]
+def _outage(connection: Connection, agents: list[str]) -> str | None:
+    if not outages.deferred(connection, agents):
+        return None
+    faults = outages.faults(connection, agents)
+    named = (words for fault, words in _NEED_A_PERSON.items() if fault in faults)
+    return f"runs are waiting for {next(named, 'a model or a source of tools')}"
 
-    def moved(self) -> None:
-        if (task := asyncio.current_task()) in self._polls:
-            self._polls[task] = self._polls[task][0], time.monotonic()
 
-    def forget_old_failures(self) -> None:
-        """Another worker may have done the work, or a person cancelled it."""
-        now = time.monotonic()
-        self._failed = {key: at for key, at in self._failed.items() if now - at < FORGET}
+async def _store_problem(service: ServiceContext) -> str | None:
+    """All who ask share one probe. A write cannot be cut short, so one that hangs is left running."""
+    if service.store_probe is None or service.store_probe.done():
+        service.store_probe = asyncio.create_task(_probe_store(service))
+    done, _ = await asyncio.wait([service.store_probe], timeout=_PATIENCE)
+    return done.pop().result() if done else "the store is locked, or cannot be reached"
 
-    def problem(self) -> str | None:
-        self.forget_old_failures()
-        hanging = [step for step, at in self._polls.values() if time.monotonic() - at > HANGING]
-        stuck = [_WORK[step] for step in (*hanging, *(key[0] for key in self._failed)) if step in _WORK]
-        return f"{stuck[0]} are due and do not move" if stuck else None
+
+async def _probe_store(service: ServiceContext) -> str | None:
+    try:
+        await service.store.check()
+    except StoreError:
+        return _UNREACHABLE
+    with suppress(StoreError):
+        if service.registry.specs:  # a console alone may be for a read-only store
+            await service.database.write(active_jobs.try_writing, sync=False, quick=True)
+        if not service.tree.awaiting_store:  # a small write may fit where a driver's does not
+            return None
+    return "the store cannot be written"

@@ -1,7 +1,5 @@
 """What the holder of a signed link may do: see one request, and decide it."""
 
-import time
-
 from treadle.core.errors import Expired, NotFound
 from treadle.core.outcomes import Request
 from treadle.service.access import Caller
@@ -9,6 +7,7 @@ from treadle.service.context import ServiceContext
 from treadle.service.delivery import links, targets
 from treadle.service.operations import Operations
 from treadle.stores.service import link_keys
+from treadle.util import clock
 
 _INVALID = "This link is not valid. Check that all of it was copied. Its run may also have been deleted."
 
@@ -29,7 +28,7 @@ async def admit(service: ServiceContext, token: str) -> tuple[Operations, Reques
     target = next((each for each in notify if targets.identity(each) == link.target), None)
     if target is None or (options := target.link_options) is None:
         raise Expired("This link was withdrawn: its agent no longer sends links there. Use the console.")
-    if link.expires <= time.time():
+    if link.expires <= clock.now():
         raise Expired("This link has expired, so it decides nothing. The console shows how the run stands.")
     name = options.name or f"link to {targets.label(target)}"
     return Operations(service, Caller(name, ("decide",), (root.agent,), has_token=False)), request

@@ -1,6 +1,5 @@
 """`Service`: what `treadle serve` does, for a program of your own."""
 
-import asyncio
 import os
 import re
 import secrets
@@ -12,7 +11,7 @@ from treadle.core.errors import ConfigError
 from treadle.runtime.context import Update
 from treadle.runtime.prompts import Prompt
 from treadle.runtime.runs import Runs
-from treadle.service import indexing, status
+from treadle.service import status
 from treadle.service.access import OWNER, Tokens
 from treadle.service.context import Prepare, ServiceContext
 from treadle.service.operations import MessageOptions, Operations
@@ -21,6 +20,8 @@ from treadle.service.work.worker import Worker
 from treadle.stores import open_store
 from treadle.stores.store import SqlStore
 from treadle.util.text import listed
+
+_INDEX_EVERY = 5.0  # seconds
 
 
 class Service:
@@ -55,7 +56,6 @@ class Service:
         self._engine_location = _engine_location(opened, store)
         self._concurrency, self._drain = concurrency, drain
         self._worker: Worker | None = None
-        self._indexing: asyncio.Task[None] | None = None
         password = "" if opened.files else urlsplit(self._engine_location or "").password or ""
         self._context.tree.scrub.add([password, unquote(password)])
 
@@ -68,16 +68,15 @@ class Service:
             worker = Worker(context, self._engine_location, self._concurrency)
             await worker.start()
             self._worker = context.worker = worker
-        self._indexing = asyncio.create_task(indexing.keep_current(context.store))
+        context.loops.every(_INDEX_EVERY, "search index", context.store.update_index)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._context.tree.shutting_down = True
-        if self._indexing is not None:
-            self._indexing.cancel()
+        loops = self._context.loops.cancel()
         worker, self._worker, self._context.worker = self._worker, None, None
         if worker is not None:
-            await worker.stop(self._drain)
+            await worker.stop(self._drain, loops)
 
     @property
     def token(self) -> str:

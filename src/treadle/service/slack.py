@@ -5,6 +5,7 @@ import html
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast, get_args
 
 from treadle.config.service import OnSlack, ToSlack
@@ -90,6 +91,10 @@ async def _press(service: ServiceContext, places: list[Place], payload: Any, key
     )
     if place is None or slack_blocks.reference(request, identity) != f"{id} {identity} {stamp}":
         raise NotFound("This button is not for a request of an agent that has this Slack entry.")
+    channel, ts = _text(payload, "container.channel_id", "channel.id"), _text(payload, "container.message_ts")
+    await service.database.write(
+        partial(sending.adopt_copy, target=place[1], request=id, channel=channel, ts=ts)
+    )
     note = _text(payload, f"state.values.{slack_blocks.NOTE}.{slack_blocks.NOTE}.value").strip()
     decision = Decision(cast(Verb, verb), note, to=to or None)
     if (refusal := await _decide(service, place, request, user, decision)) is None:
@@ -97,7 +102,7 @@ async def _press(service: ServiceContext, places: list[Place], payload: Any, key
     else:
         logs.info("slack.press_refused", request=request.id, user=user)
         where = {
-            "channel": _text(payload, "container.channel_id", "channel.id") or place[1].slack,
+            "channel": channel or place[1].slack,
             "user": user,
             "thread_ts": _text(payload, "container.thread_ts") if isinstance(place[1], OnSlack) else "",
         }

@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 from treadle.config.service import Cron, Hook, OnSlack, Rate, Trigger
 from treadle.config.spec import AgentSpec
 from treadle.core.errors import StoreError
-from treadle.service import clock, logs
+from treadle.service import health, logs
 from treadle.service.context import ServiceContext
 from treadle.service.delivery import targets
 from treadle.service.triggers import schedule
@@ -17,6 +17,7 @@ from treadle.service.triggers.schedule import Upcoming
 from treadle.stores import outbox, requests, spend
 from treadle.stores.database import Connection
 from treadle.stores.service import admissions, outages, pauses
+from treadle.util import clock
 
 
 class AgentStatus(Struct, frozen=True):
@@ -64,7 +65,7 @@ async def log_problems(service: ServiceContext) -> None:
 
 async def exposition(service: ServiceContext) -> bytes:
     """While the store cannot be read, the gauges that come from it stay as they last were."""
-    metrics, problem = service.metrics, await service.health_problem()
+    metrics, problem = service.metrics, await health.problem(service)
     with suppress(StoreError, TimeoutError):
         async with asyncio.timeout(3 if problem else None):
             await _read_gauges(service)

@@ -1,7 +1,6 @@
 """Finding runs: by prefix, by filter, by tree, and by their need of a driver."""
 
 import re
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -10,8 +9,9 @@ from treadle.core.errors import NotFound
 from treadle.core.outcomes import Request
 from treadle.core.ports.store import Among, Query
 from treadle.core.summary import Summary
-from treadle.stores import codec, journal, labels, waits
+from treadle.stores import codec, journal, labels
 from treadle.stores.database import Connection, Leases, bounded, placeholders
+from treadle.util import clock
 
 # A generated id is hexadecimal. Fewer digits than this would too often be some other run's by chance.
 _PREFIX = re.compile("[0-9a-f]{4,15}")
@@ -137,7 +137,7 @@ def descendants(connection: Connection, run: str) -> list[Summary]:
 _DUE = """
 SELECT * FROM (
     SELECT created, id, agent, token FROM runs WHERE root IS NULL AND outcome = 'running'
-    AND NOT EXISTS (SELECT 1 FROM waits WHERE run = runs.id AND call = '' AND wake > ? AND wake <= ?)
+    AND NOT EXISTS (SELECT 1 FROM waits WHERE run = runs.id AND call = '' AND wake > ?)
     UNION
     SELECT created, runs.id, agent, token FROM mail CROSS JOIN runs WHERE runs.id = mail.run AND root IS NULL
     UNION
@@ -156,9 +156,9 @@ def due(connection: Connection, leases: Leases, agents: Sequence[str] | None, li
     where = f"WHERE agent IN {placeholders(agents)}" if agents else ""
     found: list[Summary] = []
     alive: dict[str, bool] = {}
-    now = time.time()
+    now = clock.now()
     for _, run, _, token in connection.run(
-        f"{_DUE} {where} ORDER BY created, id", now, now + waits.LONGEST_DEFERRAL, now, now, *(agents or ())
+        f"{_DUE} {where} ORDER BY created, id", now, now, now, *(agents or ())
     ):
         if len(found) >= limit:
             break

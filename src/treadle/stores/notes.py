@@ -1,7 +1,6 @@
 """Notes that outlast a run."""
 
 import re
-import time
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -10,7 +9,7 @@ from treadle.core.errors import ToolError
 from treadle.stores.codec import encodable
 from treadle.stores.database import Connection, Database, bounded
 from treadle.stores.search_text import plain
-from treadle.util import bm25
+from treadle.util import bm25, clock
 
 MAX_KEY = 200  # characters
 MAX_NOTE = 20_000
@@ -49,7 +48,7 @@ class Notes(Struct, frozen=True):
                 "INSERT INTO notes VALUES (?, ?, ?, ?)"
                 " ON CONFLICT (scope, key) DO UPDATE SET saved = excluded.saved, note = excluded.note",
                 *name,
-                time.time(),
+                clock.now(),
                 encodable(text),
             )
             connection.run(_MARK if source else _UNMARK, *name)

@@ -16,7 +16,6 @@ DeliveryState = Literal["pending", "sent", "failed", "dismissed"]
 ANSWER = "run.done"  # the type that carries an answer; any other is a notice
 FEW = 5  # while fewer of a target's messages have failed, the fault may be theirs, and others do not wait
 EARLY_AFTER = 20.0  # seconds of failures after which a message is tried before it is due, as a probe
-_CLOCK_SLACK = 60.0  # seconds
 _PENDING = "FROM outbox WHERE state = 'pending' AND agent = ?"
 
 
@@ -98,7 +97,7 @@ def due_to(
     pending = f"{_PENDING} AND target = ?"
     first = connection.run(f"SELECT id, due {pending} ORDER BY due, id LIMIT ?", agent, target, limit)
     ready = [(id, at) for id, at in first if at <= now]
-    if (state := failing(connection, agent, target, now)) is None:
+    if (state := failing(connection, agent, target)) is None:
         return ready
     if now < state.held_until:
         return []
@@ -110,12 +109,9 @@ def due_to(
     return []
 
 
-def failing(connection: Connection, agent: str, target: str, now: float) -> Failing | None:
+def failing(connection: Connection, agent: str, target: str) -> Failing | None:
     sql = f"SELECT {', '.join(Failing._fields)} FROM failing_targets WHERE agent = ? AND target = ?"
-    for state in map(Failing._make, connection.run(sql, agent, target)):
-        clock_went_back = state.tried > now + _CLOCK_SLACK
-        return Failing(now - EARLY_AFTER, 0.0, 0.0, 0.0) if clock_went_back else state
-    return None
+    return next(map(Failing._make, connection.run(sql, agent, target)), None)
 
 
 def set_failing(connection: Connection, agent: str, target: str, state: Failing) -> None:

@@ -4,7 +4,6 @@ A request is "open" until it is "decided", "expired" or "withdrawn". It opens ag
 it again, after an edit that was not taken.
 """
 
-import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -14,6 +13,7 @@ from treadle.core.outcomes import Request
 from treadle.core.summary import Summary
 from treadle.stores import codec, waits
 from treadle.stores.database import Connection, Row, placeholders
+from treadle.util import clock
 
 OPEN = "state = 'open' AND (expires IS NULL OR expires > ?)"  # given the time
 _REQUEST_EVENTS = frozenset({Requested, Decided})
@@ -46,7 +46,7 @@ def decide(connection: Connection, run: str, event: Decided) -> None:
     if not rows:
         raise NotFound(f"Run {run} has no request {id!r}. `treadle inbox` lists the open ones.")
     state, expires = rows[0]
-    late = state == "open" and event.decision is not None and expires is not None and expires <= time.time()
+    late = state == "open" and event.decision is not None and expires is not None and expires <= clock.now()
     if late or state == "expired":
         raise Expired(f"Request {id} has expired.")
     if state != "open":
@@ -60,7 +60,7 @@ def close(connection: Connection, event: Decided) -> None:
 
 def inbox(connection: Connection, limit: int, offset: int) -> list[Request]:
     sql = f"SELECT run, body FROM requests WHERE {OPEN} ORDER BY created, id"
-    return codec.readable(connection, sql, [time.time()], partial(_load, connection), limit, offset)
+    return codec.readable(connection, sql, [clock.now()], partial(_load, connection), limit, offset)
 
 
 def inbox_of(connection: Connection, agents: Sequence[str], limit: int, offset: int) -> list[Request]:
@@ -70,7 +70,7 @@ def inbox_of(connection: Connection, agents: Sequence[str], limit: int, offset: 
         " AND runs.id = requests.run AND top.id = coalesce(runs.root, runs.id)"
         f" AND top.agent IN {placeholders(agents)} ORDER BY requests.created, requests.id"
     )
-    return codec.readable(connection, sql, [time.time(), *agents], partial(_load, connection), limit, offset)
+    return codec.readable(connection, sql, [clock.now(), *agents], partial(_load, connection), limit, offset)
 
 
 def _load(connection: Connection, row: Row) -> Request:
@@ -80,12 +80,12 @@ def _load(connection: Connection, row: Row) -> Request:
 
 
 def count_open(connection: Connection) -> int:
-    return int(connection.run(f"SELECT count(*) FROM requests WHERE {OPEN}", time.time())[0][0])
+    return int(connection.run(f"SELECT count(*) FROM requests WHERE {OPEN}", clock.now())[0][0])
 
 
 def is_open(connection: Connection, id: str) -> bool:
     sql = f"SELECT 1 FROM requests WHERE id = ? AND {OPEN}"
-    return bool(connection.run(sql, id, time.time()))
+    return bool(connection.run(sql, id, clock.now()))
 
 
 def _state(event: Decided) -> str:

@@ -115,7 +115,8 @@ MIGRATIONS: list[tuple[str, ...]] = [
         "CREATE INDEX fresh_events ON named_events (at, id) WHERE fresh = 1",
         """CREATE TABLE outages (
             source {text} NOT NULL PRIMARY KEY, agent {text} NOT NULL, fault {text} NOT NULL,
-            detail {text} NOT NULL, since {real} NOT NULL, probe_at {real} NOT NULL, ended {real})""",
+            detail {text} NOT NULL, since {real} NOT NULL, probe_at {real} NOT NULL, failures {int} NOT NULL,
+            ended {real})""",
         # `ended` is null while the pause lasts.
         "CREATE TABLE pauses (agent {text} NOT NULL PRIMARY KEY, ended {real})",
         "CREATE TABLE served (agent {text} NOT NULL PRIMARY KEY, file {text} NOT NULL)",

@@ -1,6 +1,5 @@
 """The `Store` protocol over any `Database`."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
@@ -35,7 +34,7 @@ from treadle.stores.service import pauses, served, workers
 from treadle.stores.threads import Threads
 from treadle.stores.waiting_line import WaitingLines
 from treadle.stores.watch import Watchers
-from treadle.util import words
+from treadle.util import clock, words
 
 T = TypeVar("T")
 
@@ -193,7 +192,7 @@ class SqlStore:
             mail = [each.event for each in journal.mail(connection, request.run)]
             above = listing.summary(connection, request.run).ancestors
             root = journal.events(connection, above[0]) if above else []
-            return closure_of(request, journal.events(connection, request.run), mail, root, time.time())
+            return closure_of(request, journal.events(connection, request.run), mail, root, clock.now())
 
         return await self.database.read(closure)
 
@@ -228,7 +227,7 @@ class SqlStore:
         await self.database.write(lambda connection: pauses.pause(connection, agent))
 
     async def unpause(self, agent: str | None) -> None:
-        await self.database.write(lambda connection: pauses.unpause(connection, agent, time.time()))
+        await self.database.write(lambda connection: pauses.unpause(connection, agent, clock.now()))
 
     async def due(self, agents: Sequence[str] | None = None, limit: int = 100) -> list[Summary]:
         return await self.database.read(

@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager, suppress
 
 from treadle.core.errors import StoreError
 from treadle.stores.database import Connection, Database
+from treadle.util import clock
 
 POLL = 0.05  # seconds
 RENEW = 1.0
@@ -59,16 +60,16 @@ class _Place:
 
     def _has_others_ahead(self, connection: Connection) -> bool:
         sql = "SELECT 1 FROM waiting_line WHERE run = ? AND ticket < ? AND seen BETWEEN ? AND ? LIMIT 1"
-        now = time.time()
+        now = clock.now()
         return connection.has("waiting_line") and bool(
             connection.run(sql, self._run, self._ticket, now - LAPSE, now + LAPSE)
         )
 
     def _renew(self, connection: Connection) -> None:
         sql = "INSERT INTO waiting_line VALUES (?, ?, ?) ON CONFLICT (run, ticket) DO UPDATE SET seen = ?"
-        now = time.time()
+        now = clock.now()
         connection.run(sql, self._run, self._ticket, now, now)
 
     def remove(self, connection: Connection) -> None:
         sql = "DELETE FROM waiting_line WHERE (run = ? AND ticket = ?) OR seen < ?"
-        connection.run(sql, self._run, self._ticket, time.time() - LAPSE)
+        connection.run(sql, self._run, self._ticket, clock.now() - LAPSE)

@@ -4,8 +4,6 @@ from treadle.core.summary import Summary
 from treadle.stores import codec
 from treadle.stores.database import Connection
 
-LONGEST_DEFERRAL = 600.0  # seconds. A later time was written while the clock was wrong, so it counts as due
-
 
 def update(connection: Connection, summary: Summary) -> None:
     """Bring a run's rows in line with its summary. A service's own marks on a call's row are kept."""

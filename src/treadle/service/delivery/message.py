@@ -1,7 +1,6 @@
 """A message as it leaves. The outbox holds only what any target may see, and the rest is added here."""
 
 import mimetypes
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
@@ -17,6 +16,7 @@ from treadle.service.delivery import formatting, links
 from treadle.stores.outbox import Delivery
 from treadle.stores.service import link_keys
 from treadle.stores.store import SqlStore
+from treadle.util import clock
 
 
 class Undelivered(Exception):
@@ -75,7 +75,7 @@ async def _link(store: SqlStore, target: Target, identity: str, request: Request
         return None
     if request.reviewer and request.reviewer.lower() != options.name.lower():
         return None
-    expires = min(time.time() + options.lifetime, request.expires or float("inf"))
+    expires = min(clock.now() + options.lifetime, request.expires or float("inf"))
     return links.signed(
         await store.database.write(link_keys.for_signing), request, identity, int(expires) + 1
     )

@@ -17,7 +17,7 @@ from treadle.core.calls import derive_id
 from treadle.core.errors import NotFound
 from treadle.core.outcomes import Request
 from treadle.core.secrets import Scrubber
-from treadle.service import clock, logs
+from treadle.service import logs
 from treadle.service.delivery import formatting, links, slack, targets
 from treadle.service.delivery.message import Message, Undelivered, complete
 from treadle.service.errors import Conflict
@@ -27,6 +27,7 @@ from treadle.stores.database import Connection, Database
 from treadle.stores.outbox import Delivery, Failing
 from treadle.stores.service import slack_messages
 from treadle.stores.store import SqlStore
+from treadle.util import clock
 
 PAUSES = (1, 3, 10, 60, 300, 1800, 7200, 21600, 43200)  # seconds after each failure; the last repeats
 MOST_AT_ONCE = 25  # messages under way to one target
@@ -76,6 +77,18 @@ def _ask_in_slack(connection: Connection, agent: AgentSpec, target: ToSlack, fie
         _update_in_slack(connection, agent, posted)
     else:
         add(connection, agent, target, key, fields)
+
+
+def adopt_copy(connection: Connection, target: ToSlack, request: str, channel: str, ts: str) -> None:
+    """A button was pressed in this message. If we do not know it, it is kept up to date from now on.
+
+    Slack takes no idempotency key, so a crash just after a post leads to a second message.
+    """
+    if channel and ts and (found := outbox.get(connection, _id(request, target))):
+        delivery = found[0]
+        if slack_messages.delivery_at(connection, delivery.agent, channel, ts) is None:
+            copy = replace(delivery, id=f"{delivery.id} {ts}")
+            slack_messages.add(connection, copy, channel, ts, request, buttons=True)
 
 
 async def update_slack(database: Database, agents: Mapping[str, AgentSpec]) -> bool:
@@ -208,7 +221,7 @@ def _after_attempt(old: Delivery, target: Target | None, failure: Undelivered | 
 
 def _record_target(connection: Connection, delivery: Delivery, failure: Undelivered | None) -> None:
     now, agent, target = clock.now(), delivery.agent, delivery.target
-    before = outbox.failing(connection, agent, target, now)
+    before = outbox.failing(connection, agent, target)
     if failure is None:
         # An attempt that began before a Retry-After does not lift it.
         if before is not None and before.held_until <= now:

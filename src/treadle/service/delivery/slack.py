@@ -1,7 +1,6 @@
 """One attempt to send one message to Slack, through its SDK. The outbox does the retrying."""
 
 import os
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +20,7 @@ from treadle.service.delivery.splitting import split
 from treadle.stores.outbox import ANSWER
 from treadle.stores.service import slack_messages
 from treadle.stores.store import SqlStore
-from treadle.util import words
+from treadle.util import clock, words
 
 if TYPE_CHECKING:
     from slack_sdk.web.async_client import AsyncWebClient
@@ -156,7 +155,7 @@ class _Attempt:
         text, closure = formatting.asks(formatting.all_fields(request)), None
         if not await self.store.still_open([request]):
             # A cancelled sub-agent's journal may not say so yet.
-            closure = await self.store.closure(request) or Closure("withdrawn", time.time())
+            closure = await self.store.closure(request) or Closure("withdrawn", clock.now())
             text = f"{text}: {words.closed(closure)}"
         identity = self.message.delivery.target
         blocks = slack_blocks.request_message(self.target, identity, request, closure, self.url)

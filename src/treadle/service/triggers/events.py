@@ -8,7 +8,7 @@ from msgspec import Struct
 from treadle.config.service import OnEvent
 from treadle.core.calls import derive_id
 from treadle.core.messages import Text
-from treadle.service import admission, clock, stranded
+from treadle.service import admission, stranded
 from treadle.service.admission import Message
 from treadle.service.context import ServiceContext
 from treadle.service.errors import Rejected
@@ -16,6 +16,7 @@ from treadle.service.triggers import payloads
 from treadle.stores import codec
 from treadle.stores.database import Connection
 from treadle.stores.service import named_events
+from treadle.util import clock
 
 MOST_HOPS = 10  # agents that set each other off, in a row
 

@@ -16,13 +16,14 @@ from treadle.core.calls import derive_id
 from treadle.core.errors import ConfigError
 from treadle.core.events import Noted
 from treadle.core.messages import Text
-from treadle.service import admission, clock, logs
+from treadle.service import admission, logs
 from treadle.service.admission import Message
 from treadle.service.context import ServiceContext
 from treadle.service.errors import Rejected
 from treadle.stores.database import Connection
 from treadle.stores.service import timers, workers
 from treadle.stores.service.timers import Timer
+from treadle.util import clock
 
 LATE = 120.0  # seconds after which a slot counts as missed though a service was up, as on a laptop that slept
 

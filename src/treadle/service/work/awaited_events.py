@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 
 from treadle.core.events import EventReceived
-from treadle.service import clock
 from treadle.service.context import ServiceContext
 from treadle.service.triggers import payloads
 from treadle.stores.database import Connection
 from treadle.stores.service import named_events
 from treadle.stores.service.named_events import NamedEvent, Waiter
+from treadle.util import clock
 
 KEPT = 7 * 86400  # seconds, at least, since a run that has failed may be resumed and wait then
 

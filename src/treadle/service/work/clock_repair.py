@@ -13,17 +13,19 @@ from msgspec.structs import replace
 from treadle.config.spec import AgentSpec
 from treadle.core.events import EventReceived
 from treadle.core.waits import time_is_up
-from treadle.service import clock
+from treadle.runtime.outages import LONGEST_PAUSE
 from treadle.service.context import ServiceContext
+from treadle.service.outages import LONGEST_DEFERRAL
 from treadle.service.triggers import schedule
 from treadle.stores import spend
 from treadle.stores.database import Connection
 from treadle.stores.service import future_times, named_events, timers
 from treadle.stores.service.timers import Timer
+from treadle.util import clock
 
 SKEW = 5.0  # seconds by which the clocks of a fleet may differ
 LONGEST_RETRY = 86400.0  # no delivery is put off for longer
-EVERY = 60.0  # seconds between repairs, for another machine's clock
+EVERY = 15.0  # seconds between repairs, for another machine's clock
 
 
 class _Moved(NamedTuple):
@@ -36,7 +38,7 @@ class _Moved(NamedTuple):
 class ClockRepair:
     def __init__(self, service: ServiceContext) -> None:
         self._service = service
-        self._offset, self._repaired = clock.offset(), -EVERY
+        self._offset, self._repaired = clock.now() - time.monotonic(), -EVERY
         self._moved = _Moved({}, [])
         self._waits: dict[tuple[str, EventReceived], float] = {}  # by run: when to end it, in monotonic time
 
@@ -53,7 +55,8 @@ class ClockRepair:
 
     async def check(self) -> None:
         """Repairs at the start, whenever the clock has been set, and now and then."""
-        now, offset = clock.now(), clock.offset()
+        now = clock.now()
+        offset = now - time.monotonic()  # changes only when the time is set, and by as much
         if abs(step := offset - self._offset) < SKEW and now - self._repaired < EVERY:
             return
         specs = self._service.registry.specs
@@ -62,6 +65,7 @@ class ClockRepair:
             moved = _Moved(dict(self._moved.timers), list(self._moved.spend))
             if step >= SKEW:
                 moved = _restore(connection, specs, moved, now)
+            future_times.outages(connection, now, now + LONGEST_PAUSE + SKEW, now + LONGEST_DEFERRAL + SKEW)
             for agent in map(specs.__getitem__, sorted(specs)):
                 latest_due = now if step <= -SKEW else now + LONGEST_RETRY
                 future_times.deliveries(connection, agent.name, now, now + SKEW, latest_due)

@@ -18,10 +18,11 @@ from treadle.runtime import deps, driver
 from treadle.runtime.active_run import ActiveRun
 from treadle.runtime.agent import load
 from treadle.runtime.journal import Journal
-from treadle.service import clock, crash_loops, daily_cost, logs
+from treadle.service import crash_loops, daily_cost, logs
 from treadle.service.context import ServiceContext
 from treadle.service.errors import Rejected
 from treadle.service.work import preparing
+from treadle.util import clock
 from treadle.util.threads import in_thread
 
 

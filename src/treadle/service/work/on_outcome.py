@@ -3,7 +3,6 @@
 Every id here derives from the outcome's place in its journal, so a crash halfway does nothing twice.
 """
 
-import time
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -26,6 +25,7 @@ from treadle.stores.database import Connection
 from treadle.stores.pending_outcomes import PendingOutcome
 from treadle.stores.service import timers
 from treadle.stores.service.timers import ScheduledRun, Timer
+from treadle.util import clock
 
 REFUSALS_A_MINUTE = 20  # that are notified; a flood of rejections must not become a flood of email
 _COUNTS = ("hops", "repeats")  # labels that a run passes on to those it causes
@@ -87,7 +87,7 @@ def _is_new(outcome: Outcome[Any], before: Sequence[Event]) -> bool:
 def _flooding(connection: Connection, agent: AgentSpec, outcome: Outcome[Any]) -> bool:
     if not (agent.service.notify and isinstance(outcome, Refused) and outcome.reason == "admission"):
         return False
-    return outbox.recent(connection, agent.name, "run.refused", time.time() - 60) >= REFUSALS_A_MINUTE
+    return outbox.recent(connection, agent.name, "run.refused", clock.now() - 60) >= REFUSALS_A_MINUTE
 
 
 async def _fire_events(service: ServiceContext, start: Started, fields: dict[str, Any], key: str) -> None:

@@ -7,7 +7,7 @@ import asyncio
 import time
 
 from treadle.config.spec import AgentSpec
-from treadle.service import admission, clock
+from treadle.service import admission
 from treadle.service.context import ServiceContext
 from treadle.service.delivery.sending import MOST_AT_ONCE
 from treadle.service.triggers import schedule
@@ -18,6 +18,7 @@ from treadle.stores import outbox
 from treadle.stores.database import Connection
 from treadle.stores.service import timers
 from treadle.stores.service.active_jobs import Job
+from treadle.util import clock
 
 MOST_QUEUED = 100  # of one agent's runs, or timers, in the engine; the rest of a burst waits in the store
 RESUBMIT = 10.0  # seconds after which a job that is still due is submitted again

@@ -3,17 +3,18 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from treadle.config.spec import AgentSpec
 from treadle.core.errors import ConfigError, StoreError
 from treadle.core.ports.store import Lease
 from treadle.runtime import workspaces
-from treadle.service import clock, logs, steering
+from treadle.service import logs, steering
 from treadle.service.context import ServiceContext
 from treadle.service.delivery import sending
+from treadle.service.loops import POLL
 from treadle.service.triggers import schedule
 from treadle.service.work import awaited_events, drive_run, malloc, on_outcome
 from treadle.service.work.dispatcher import CHECK, Dispatcher
@@ -22,16 +23,14 @@ from treadle.stores import pending_outcomes
 from treadle.stores.database import Connection
 from treadle.stores.service import served, workers
 from treadle.stores.service.active_jobs import Job
+from treadle.util import clock
 from treadle.util.threads import in_thread
 
-POLL = 0.25  # seconds between polls of the store, for what the clock or another process has made due
 RECOVER = 2.0  # seconds between checks for jobs that nobody is doing
 SLACK = 1.0  # seconds between checks for messages whose request has been settled
 CLEAN_UP = 30.0
 STORE_PATIENCE = 3600.0  # seconds for which a driver keeps its calls and results while the store fails
 _STOP_TIMEOUT = 5.0  # for each last step of stopping, in case the database is gone
-
-Step = Callable[[], Awaitable[None]]
 
 # What does each kind of job. `scheduler.py` says which are due.
 JOBS: dict[str, Callable[[ServiceContext, AgentSpec, str], Awaitable[None]]] = {
@@ -50,7 +49,6 @@ class Worker:
         self._agents: dict[str, AgentSpec] = {}  # as last registered
         self._token, self._since = service.database.leases.token(), clock.now()
         self._dispatcher = Dispatcher(service, engine_location, self.id, concurrency, self._perform)
-        self._loops: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
         """Returns once the agents count as served. The engine takes longer, and nothing waits for it."""
@@ -77,13 +75,12 @@ class Worker:
         await self._database.write(register)
         self._agents = agents
 
-    async def stop(self, seconds: float) -> None:
-        """Running calls get this long to finish. Every run is left as another driver can take it."""
-        if not self._loops:
-            return
-        loops, self._loops, jobs = self._loops, set(), self._dispatcher.tasks.values()
-        for each in loops:
-            each.cancel()
+    async def stop(self, seconds: float, loops: set["asyncio.Task[None]"]) -> None:
+        """Running calls get this long to finish. Every run is left as another driver can take it.
+
+        `loops` have just been cancelled.
+        """
+        jobs = self._dispatcher.tasks.values()
         closing = asyncio.create_task(self._stop_engine(loops))
         deadline = time.monotonic() + seconds
         while jobs and time.monotonic() < deadline and not self._service.skip_drain:
@@ -103,59 +100,21 @@ class Worker:
         await self._dispatcher.stop_engine()
 
     def _start_loops(self) -> None:
-        scheduler = Scheduler(self._service, self._dispatcher)
-        self._every(POLL, "engine", self._dispatcher.run_engine)
-        self._poll("runs", scheduler.submit_runs)
-        self._poll("timers and deliveries", scheduler.submit_timers_and_deliveries)
-        self._poll("outcomes", self._act_on_outcomes)
-        self._every(SLACK, "Slack messages", self._update_slack)
-        self._poll("commands", lambda: steering.answer_commands(self._service, self.id))
-        self._every(RECOVER, "agents", self._retry_registering)
-        self._every(CHECK, "stuck jobs", self._dispatcher.check_engine)
-        self._every(RECOVER, "recovery", self._recover_dead_workers)
-        self._every(CLEAN_UP, "finished jobs", self._drop_finished)
-        self._every(CLEAN_UP, "old events", lambda: awaited_events.prune(self._service))
-        self._every(RECOVER, "workspaces", lambda: workspaces.remove_expired(self._service.tree))
-        self._every(CLEAN_UP, "erasure", self._service.store.wipe)  # one that a restart cut short
-        self._every(CLEAN_UP, "memory", lambda: in_thread(malloc.trim))
-
-    def _poll(self, name: str, step: Step) -> None:
-        """Take this step every `POLL` seconds, and whenever the worker is woken."""
-
-        async def loop() -> None:
-            with self._service.wake_event() as woken:
-                while True:
-                    await self._service.yield_to_admission()
-                    woken.clear()
-                    with self._progress.poll(name):
-                        await step()
-                    await asyncio.sleep(0.02)  # so that a burst is taken in batches
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(POLL):
-                            await woken.wait()
-
-        self._keep_running(name, loop)
-
-    def _every(self, seconds: float, name: str, step: Step) -> None:
-        async def loop() -> None:
-            while True:
-                with self._progress.attempt(name):
-                    await step()
-                await asyncio.sleep(seconds)
-
-        self._keep_running(name, loop)
-
-    def _keep_running(self, name: str, loop: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Only `stop` ends a loop for good. A tool may cancel a task that is not its own."""
-
-        def restart(ended: "asyncio.Task[None]") -> None:
-            if ended in self._loops and not self._service.tree.shutting_down:
-                self._loops.remove(ended)
-                logs.error("worker.restarted", None if ended.cancelled() else ended.exception(), step=name)
-                self._keep_running(name, loop)
-
-        self._loops.add(task := asyncio.create_task(loop(), name=f"treadle {name}"))
-        task.add_done_callback(restart)
+        scheduler, loops = Scheduler(self._service, self._dispatcher), self._service.loops
+        loops.every(POLL, "engine", self._dispatcher.run_engine)
+        loops.poll("runs", scheduler.submit_runs)
+        loops.poll("timers and deliveries", scheduler.submit_timers_and_deliveries)
+        loops.poll("outcomes", self._act_on_outcomes)
+        loops.every(SLACK, "Slack messages", self._update_slack)
+        loops.poll("commands", lambda: steering.answer_commands(self._service, self.id))
+        loops.every(RECOVER, "agents", self._retry_registering)
+        loops.every(CHECK, "stuck jobs", self._dispatcher.check_engine)
+        loops.every(RECOVER, "recovery", self._recover_dead_workers)
+        loops.every(CLEAN_UP, "finished jobs", self._drop_finished)
+        loops.every(CLEAN_UP, "old events", lambda: awaited_events.prune(self._service))
+        loops.every(RECOVER, "workspaces", lambda: workspaces.remove_expired(self._service.tree))
+        loops.every(CLEAN_UP, "erasure", self._service.store.wipe)  # one that a restart cut short
+        loops.every(CLEAN_UP, "memory", lambda: in_thread(malloc.trim))
 
     async def _act_on_outcomes(self) -> None:
         if not (names := list(self._service.registry.specs)):

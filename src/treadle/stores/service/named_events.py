@@ -11,6 +11,7 @@ from treadle.core.events import Event, EventReceived, Woken
 from treadle.core.outcomes import Awaited, Waiting
 from treadle.stores import codec, journal, listing
 from treadle.stores.database import Connection, lock_run, placeholders
+from treadle.stores.service import future_times
 
 BATCH = 100
 
@@ -32,12 +33,9 @@ class Waiter(NamedTuple):
 
 
 def add(connection: Connection, event: NamedEvent) -> None:
-    """A run that exists began before the event, so if it seems to be later, one of the clocks was wrong."""
     sql = "INSERT INTO named_events VALUES (?, ?, ?, ?, ?, ?, 1) ON CONFLICT DO NOTHING RETURNING 1"
     if connection.run(sql, *event):
-        later = "root IS NULL AND agent = ? AND created > ? AND outcome || '' IN (?, ?)"
-        sql = f"UPDATE runs SET created = ? WHERE {later}"
-        connection.run(sql, event.at, event.agent, event.at, journal.RUNNING, Waiting.name)
+        future_times.runs(connection, event.agent, event.at)
 
 
 def add_use(connection: Connection, run: str, firing: str) -> bool:

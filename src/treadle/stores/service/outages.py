@@ -1,7 +1,6 @@
 """The models and sources of tools that are known to be away, and the runs that wait for them."""
 
-import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from treadle.stores.database import Connection, placeholders
@@ -14,6 +13,7 @@ class Outage(NamedTuple):
     detail: str
     since: float
     probe_at: float  # when one run may next try
+    failures: int  # that count towards holding other runs back
     ended: float | None = None  # the row stays a while, for runs that were parking just then
 
 
@@ -28,12 +28,12 @@ def lock(connection: Connection, source: str) -> Outage | None:
 
 def add(connection: Connection, outage: Outage) -> bool:
     """False if another process has just added it."""
-    sql = "INSERT INTO outages VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING 1"
+    sql = "INSERT INTO outages VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING 1"
     return bool(connection.run(sql, *outage))
 
 
 def save(connection: Connection, outage: Outage) -> None:
-    columns = "agent = ?, fault = ?, detail = ?, since = ?, probe_at = ?, ended = ?"
+    columns = "agent = ?, fault = ?, detail = ?, since = ?, probe_at = ?, failures = ?, ended = ?"
     connection.run(f"UPDATE outages SET {columns} WHERE source = ?", *outage[1:], outage.source)
 
 
@@ -60,20 +60,28 @@ def deferred(connection: Connection, agents: Sequence[str]) -> dict[str, int]:
     )
 
 
-def wake_one(connection: Connection, source: str, agents: Sequence[str], now: float) -> None:
-    """The one that would have been next. It then goes to the back, so no one run does all the probing."""
+def faults(connection: Connection, agents: Sequence[str]) -> set[str]:
+    """Of the outages that runs of these agents are waiting out together."""
+    return {each.fault for each in every(connection) if next_to_wake(connection, each.source, agents)}
+
+
+def next_to_wake(connection: Connection, source: str, agents: Sequence[str]) -> list[tuple[str, float]]:
+    """At most one run, with its time."""
     sql = (
-        "SELECT run FROM waits CROSS JOIN runs WHERE source = ? AND runs.id = waits.run"
+        "SELECT run, wake FROM waits CROSS JOIN runs WHERE source = ? AND runs.id = waits.run"
         f" AND agent IN {placeholders(agents)} ORDER BY wake LIMIT 1"
     )
-    for (run,) in connection.run(sql, source, *agents) if agents else ():
-        connection.run("UPDATE waits SET wake = ? WHERE run = ? AND call = '' AND wake > ?", now, run, now)
+    return connection.run(sql, source, *agents) if agents else []
 
 
-def wake_all(connection: Connection, source: str, start: float, end: float) -> None:
-    """Each at a moment of its own between these two."""
-    late = connection.run("SELECT run FROM waits WHERE source = ? AND wake > ? ORDER BY run", source, end)
+def waking_after(connection: Connection, source: str, time: float) -> list[str]:
+    sql = "SELECT run FROM waits WHERE source = ? AND wake > ?"
+    return [run for (run,) in connection.run(sql, source, time)]
+
+
+def wake(connection: Connection, times: Mapping[str, float]) -> None:
+    """Bring these runs' next tries forward."""
     connection.run_many(
-        "UPDATE waits SET wake = ? WHERE run = ? AND call = '' AND source = ?",
-        [(random.uniform(start, end), run, source) for (run,) in late],
+        "UPDATE waits SET wake = ? WHERE run = ? AND call = '' AND wake > ?",
+        [(time, run, time) for run, time in sorted(times.items())],
     )

@@ -1,6 +1,5 @@
 """Where Slack has put our messages, so that one can be updated, or continued in its thread."""
 
-import time
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from treadle.stores.database import Connection, lock_run, placeholders
 from treadle.stores.outbox import Delivery
 from treadle.stores.requests import OPEN
+from treadle.util import clock
 
 
 class Posted(NamedTuple):
@@ -65,7 +65,7 @@ def outdated(connection: Connection, agents: Sequence[str]) -> list[Posted]:
         f"SELECT {_FIELDS} FROM slack_messages WHERE buttons = 1 AND agent IN {placeholders(agents)}"
         f" AND NOT EXISTS (SELECT 1 FROM requests WHERE id = slack_messages.request AND {OPEN}) LIMIT 200"
     )
-    return [*map(Posted._make, connection.run(sql, *agents, time.time()))]
+    return [*map(Posted._make, connection.run(sql, *agents, clock.now()))]
 
 
 def count_update(connection: Connection, posted: Posted) -> bool:
