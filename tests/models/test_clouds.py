@@ -18,7 +18,7 @@ from treadle import Agent, Limits
 from treadle.core.errors import ConfigError, ModelError
 from treadle.core.secrets import Scrubber, current
 from treadle.models import connect
-from treadle.models.errors import NotServed, RateLimited, Rejected
+from treadle.models.errors import BadRequest, NotServed, RateLimited
 from treadle.models.factory import connect_each
 
 BEDROCK, CLAUDE, GEMINI, ENTRA = ROUTES.values()
@@ -304,7 +304,7 @@ def google(status, kind, message, **more):
         ),
         (BEDROCK, raw(START, exception("modelStreamErrorException", "Retry")), "unavailable", ModelError),
         (BEDROCK, raw(START, exception("validationException", "Input is too long")), "overflow", ModelError),
-        (BEDROCK, raw(START, exception("validationException", "Bad field")), "rejected", Rejected),
+        (BEDROCK, raw(START, exception("validationException", "Bad field")), "rejected", BadRequest),
         (
             BEDROCK,
             raw(frame(b"", message_type="error", error_code="X", error_message="Y")),

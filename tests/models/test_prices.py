@@ -54,8 +54,8 @@ def test_every_listed_text_model_is_priced_alike(provider):
 
 
 def test_a_known_host_has_its_own_prices():
-    assert connect(["openai-chat:deepseek-chat"], base_url="https://api.deepseek.com/v1").priced
-    assert not connect(["openai-chat:deepseek-chat"], base_url="http://127.0.0.1:1/v1").priced
+    assert not connect(["openai-chat:deepseek-chat"], base_url="https://api.deepseek.com/v1").unpriced
+    assert connect(["openai-chat:deepseek-chat"], base_url="http://127.0.0.1:1/v1").unpriced
 
 
 async def test_an_unknown_price_is_none_until_it_is_given(wire):
@@ -64,7 +64,7 @@ async def test_an_unknown_price_is_none_until_it_is_given(wire):
     assert (await ask("openai-chat:test", price=Price(10, 20))).usage.cost == pytest.approx(0.012)
     assert (await ask("openai-chat:gpt-4o", price=Price(10, 20, 1, 5))).usage.cost == pytest.approx(0.0056)
     assert connect(["openai-chat:gpt-4o", "openai-chat:test"]).unpriced == ["openai-chat:test"]
-    assert connect(["openai-chat:test"], price=Price(0, 0)).priced
+    assert not connect(["openai-chat:test"], price=Price(0, 0)).unpriced
 
 
 async def test_usage_that_is_not_reported_is_estimated(wire):
@@ -102,7 +102,7 @@ def test_the_price_library_is_loaded_only_for_a_new_model_that_it_may_know(tmp_p
     def loads(model):
         code = (
             "import sys; from treadle.models import connect; assert 'yarl' not in sys.modules;"
-            f"print(connect(['openai-chat:{model}'], base_url='http://127.0.0.1:1').priced,"
+            f"print(not connect(['openai-chat:{model}'], base_url='http://127.0.0.1:1').unpriced,"
             "'pydantic' in sys.modules)"
         )
         env = os.environ | {"HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path)}
@@ -114,8 +114,8 @@ def test_the_price_library_is_loaded_only_for_a_new_model_that_it_may_know(tmp_p
 
 
 def test_a_damaged_file_of_prices_is_replaced(wire):
-    assert connect(["openai:gpt-4o-2024-08-06"]).priced
+    assert not connect(["openai:gpt-4o-2024-08-06"]).unpriced
     [kept] = Path(os.environ["XDG_DATA_HOME"]).rglob("prices.json")
     kept.write_text('{"torn')
-    assert connect(["openai:gpt-4o-2024-11-20"]).priced
+    assert not connect(["openai:gpt-4o-2024-11-20"]).unpriced
     assert "gpt-4o-2024-11-20" in kept.read_text()

@@ -253,7 +253,7 @@ async def test_a_model_of_your_own_is_retried_named_and_priced():
     reply = await ask(Own(failures=2), price=Price(1, 10))
     assert (reply.text, reply.model, reply.usage.cost) == ("mine", "mine:echo", 0.002)
     assert (await ask(Own(cost=0.5), price=Price(1, 10))).usage.cost == 0.5
-    assert (connect([Own()]).window, connect([Own()]).priced) == (1234, False)
+    assert (connect([Own()]).window, connect([Own()]).unpriced) == (1234, [Own.name])
     with pytest.raises(ConfigError, match="model of your own"):
         raw_request("mine:echo", question())
 

@@ -30,7 +30,10 @@ def events_of(name):
 
 def parse(name, chunks):
     """Without a socket, which would join small chunks again."""
-    events, reader = sse.EventStream(), WIRES[name].reader(Target(name, "test", Profile()), lambda _: None)
+    events, reader = (
+        sse.EventStream(),
+        WIRES[name].WIRE.reader(Target(name, "test", Profile()), lambda _: None),
+    )
     for data in [data for chunk in chunks for data in events.feed(chunk)] + events.close():
         reader.feed(data)
     return reader.reply()

@@ -1,11 +1,12 @@
 import runpy
 from itertools import combinations, product
 
+import pydantic
 import pytest
 from support.wire import Wire, call, calls, error, say
 
 from treadle import Agent, ConfigError, Limits, Runs, export, tool
-from treadle.testing import assert_passes, evaluate, replay
+from treadle.testing import ScriptedModel, assert_passes, evaluate, replay
 from treadle.testing.evals.results import Attempt, CaseResult, Evaluation, percents
 from treadle.testing.evals.statistics import p_value, wilson
 
@@ -174,3 +175,61 @@ async def test_a_canned_call_of_a_live_eval_does_not_run_when_its_run_is_resumed
         await agent.resume(run)
     assert (await evaluate(cases, agent, dry_run=False)).passed == 1 and paid == []
     assert (await replay(run, agent)).matches
+
+
+SCORE = """
+import re
+from functools import partial
+
+LONGEST, WORDS = 80, {"paid", "done"}
+
+def is_short(text):
+    return len(text) < LONGEST
+
+def good(answer):
+    return is_short(answer) and any(re.search(word, answer) for word in WORDS)
+
+def within(answer, most):
+    return len(answer) < most
+
+class Near:
+    def __init__(self, goal):
+        self.goal = goal
+
+    def __call__(self, answer):
+        return answer != self.goal
+
+bound, near = partial(within, most=70), Near("sent")
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "is_compared"),
+    [
+        ("good", "def within(answer, most):", "def within(answer, most=1):", True),
+        ("good", "and any", "or any", False),
+        ("good", "< LONGEST", "<= LONGEST", False),
+        ("good", "= 80", "= 81", False),
+        ("good", '"paid"', '"sent"', False),
+        ("bound", "most=70", "most=71", False),
+        ("near", 'Near("sent")', 'Near("lost")', False),
+        ("near", "= 80", "= 81", True),
+    ],
+)
+async def test_results_are_compared_only_if_the_code_of_the_check_is_the_same(
+    tmp_path, name, old, new, is_compared
+):
+    found = None
+    for number, text in enumerate((SCORE, SCORE.replace(old, new))):
+        (file := tmp_path / f"score{number}.py").write_text(text)
+        cases = [{"prompt": "Go.", "expect": {"check": runpy.run_path(str(file))[name]}}]
+        found = await evaluate(cases, Agent(ScriptedModel("done")), against=found)
+    assert (found.passed, len(found.comparison.pairs)) == (1, is_compared)
+
+
+async def test_an_answer_of_a_pydantic_type_is_held_against_the_expected_one():
+    class Total(pydantic.BaseModel):
+        euros: int
+
+    cases = [{"prompt": "Add.", "expect": {"output": {"euros": 3}, "contains": "euros"}}]
+    assert (await evaluate(cases, Agent(ScriptedModel('{"euros": 3}'), output=Total))).passed == 1

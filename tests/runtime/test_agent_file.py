@@ -246,3 +246,14 @@ def test_a_mistake_in_a_schema_file_is_placed_in_that_file(write, schema, place)
 def test_an_empty_file_gets_a_warning(write, content):
     [warning] = Agent.load(write(content)).spec.warnings
     assert "agent.md is empty" in warning
+
+
+def test_a_number_with_a_leading_zero_is_kept_where_text_is_meant(tmp_path):
+    front = "name: 007\nsettings: {headers: {X-Account: 001234567890}}\nlimits: {turns: 010}"
+    (path := tmp_path / "agent.md").write_text(f"---\n{front}\n---\n")
+    agent = Agent.load(path)
+    assert (agent.name, agent.settings.headers, agent.limits.turns) == (
+        "007",
+        {"X-Account": "001234567890"},
+        10,
+    )

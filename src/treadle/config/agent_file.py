@@ -12,6 +12,7 @@ from treadle.config import document, foreign, tiny_agents
 from treadle.config import fields as checked
 from treadle.config.document import Document
 from treadle.config.keys import KEYS, LoadContext
+from treadle.config.yaml_values import DEEPEST
 from treadle.core.errors import ConfigError
 from treadle.core.messages import Settings
 from treadle.core.rules import Permissions
@@ -49,8 +50,8 @@ class _Loader(Generic[A]):
         if real in self.loading:
             chain = " → ".join(each.name for each in (*self.loading, real))
             raise ConfigError(f"An agent cannot contain itself: {chain}.")
-        if len(self.loading) > document.DEEPEST:
-            raise ConfigError(f"Agent files may be nested at most {document.DEEPEST} deep.")
+        if len(self.loading) > DEEPEST:
+            raise ConfigError(f"Agent files may be nested at most {DEEPEST} deep.")
         if (key := (real, repr(tools or ()))) not in self.loaded:
             self.loaded[key] = self.agent(path, options, None, tools)
         return self.loaded[key]
@@ -134,14 +135,14 @@ class _Loader(Generic[A]):
 
 def _read(path: Path, *, gets_tools: bool = False) -> Document:
     if path.is_dir():
-        path = next((path / name for name in ("agent.md", "agent.json") if (path / name).exists()), path)
+        path = next((path / name for name in document.IN_A_FOLDER if (path / name).exists()), path)
     if path.suffix.lower() == ".json":
         return tiny_agents.read(path)
     return foreign.translated(document.read(path), gets_tools=gets_tools)
 
 
 def _files(named: Path, read: Path) -> list[Path]:
-    """The file that was read, and those that would be read with it or in its context."""
+    """The file that was read, and those that would be read with it or in its place."""
     files = [read, named / "agent.md"] if named.is_dir() else [read]
     return files + tiny_agents.prompts(read) if read.suffix.lower() == ".json" else files
 

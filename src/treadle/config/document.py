@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from treadle.config.fields import LABEL_PREFIX, RUN_VARIABLE, TRIGGER_PREFIX
+from treadle.config.yaml_values import Keys, YamlReader
 from treadle.core.errors import ConfigError
 from treadle.util import front_matter
-from treadle.util.front_matter import InvalidYaml, yaml_parser
+from treadle.util.front_matter import InvalidYaml
 from treadle.util.interpolation import Reference, from_environment, interpolate
 from treadle.util.text import decode
 
-LARGEST_FILE = 1_000_000
-LARGEST_FRONT_MATTER = 64_000
-DEEPEST = 20
-MOST_VALUES = 20_000  # aliases can make a small file stand for a huge one
+_LARGEST_FILE = 1_000_000
+_LARGEST_FRONT_MATTER = 64_000
+_MOST_VALUES = 20_000
+_OF_NUMBERS = ("context_window", "limits", "next_run", "price", "rate")  # where 010 is ten, and not text
+IN_A_FOLDER = ("agent.md", "agent.json")  # a folder with one of these is an agent
 
 _NOT_AGENTS = {"readme", "changelog", "license", "contributing", "skill", "agents", "claude"}
 _RETYPED_OPENING = re.compile(
@@ -30,8 +32,6 @@ _REFERENCE = re.compile(r"\$?\$\{[^{}\n]*\}")
 # YAML gives meaning to the braces and colons of ${VAR:-x}, so the parser sees private-use characters instead.
 _ESCAPE = str.maketrans("{}:,[]#", "\ue000\ue001\ue002\ue003\ue004\ue005\ue006")
 _UNESCAPE = {code: plain for plain, code in _ESCAPE.items()}
-
-Keys = tuple[str | int, ...]
 
 
 class InAnotherFile(ConfigError):
@@ -84,11 +84,11 @@ def read_text(path: Path, what: str) -> str:
         if path.exists() and not path.is_file():
             raise ConfigError(f"{path} is not a file, so it cannot be {what}.")
         with path.open("rb") as file:
-            data = file.read(LARGEST_FILE + 1)
+            data = file.read(_LARGEST_FILE + 1)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot read {what} {path}: {getattr(error, 'strerror', error)}.") from None
-    if len(data) > LARGEST_FILE:
-        raise ConfigError(f"{path} is too large for {what}: the limit is {LARGEST_FILE:,} bytes.")
+    if len(data) > _LARGEST_FILE:
+        raise ConfigError(f"{path} is too large for {what}: the limit is {_LARGEST_FILE:,} bytes.")
     return decode(data, path)
 
 
@@ -118,12 +118,19 @@ def _split(path: Path) -> Document:
 
 def with_values(document: Document, front: str, before: int = 0) -> Document:
     """Fill a document from YAML that starts after `before` lines of its file."""
-    path = document.path
-    if (node := _parse(front, path, before)) is not None:
-        values = _value(node, (), document, before)
-        if not isinstance(values, dict):
-            raise ConfigError(f"{path}:{before + 1}: front matter is lines of 'key: value'.")
-        document.values = values
+
+    def key(above: Keys, written: str) -> str:
+        """Treadle's own keys may have any spelling, so `Deny` and `deny` are one key."""
+        is_ours = above in ((), ("permissions",)) and not document.named
+        return written.lower().replace("-", "_") if is_ours else written.translate(_UNESCAPE)
+
+    reader = YamlReader(document.path, "the front matter", _MOST_VALUES, before, key, _text)
+    if not isinstance(values := _read_as_typed(reader, front), dict | None):
+        raise ConfigError(f"{document.path}:{before + 1}: front matter is lines of 'key: value'.")
+    document.values, document.lines = values or {}, reader.lines
+    for keys, text in reader.written.items():
+        if keys[:1] == ("permissions",):
+            document.rules.setdefault(expand(text, lenient=True), reader.lines[keys])
     return document
 
 
@@ -148,30 +155,27 @@ def expand(value: Any, *, lenient: bool) -> Any:
     return interpolate(value, fill) if isinstance(value, str) else value
 
 
-def _parse(front: str, path: Path, before: int) -> Any:
-    if len(front) > LARGEST_FRONT_MATTER:
-        raise ConfigError(f"{path}: the front matter is longer than {LARGEST_FRONT_MATTER:,} characters.")
-    if re.search(rf"(?:[\[{{]\s*){{{DEEPEST + 1}}}", front):
-        raise ConfigError(f"{path}: the front matter is nested more than {DEEPEST} levels deep.")
+def _read_as_typed(reader: YamlReader, front: str) -> Any:
+    if len(front) > _LARGEST_FRONT_MATTER:
+        raise ConfigError(
+            f"{reader.path}: the front matter is longer than {_LARGEST_FRONT_MATTER:,} characters."
+        )
     front = _REFERENCE.sub(lambda found: found[0].translate(_ESCAPE), front)
     front = front_matter.plain_spaces(front)
+    with suppress(InvalidYaml):
+        return reader.read(front)
+    front = front.replace("\t", "  ")  # YAML forbids tabs where people type them
+    with suppress(InvalidYaml):
+        return reader.read(front)
+    front = _DESCRIPTION.sub(_quoted, front, count=1)
     try:
-        with suppress(InvalidYaml), yaml_parser("safe") as parser:
-            return parser.compose(front)
-        front = front.replace("\t", "  ")  # YAML forbids tabs where people type them
-        with suppress(InvalidYaml), yaml_parser("safe") as parser:
-            return parser.compose(front)
-        front = _DESCRIPTION.sub(_quoted, front, count=1)
-        with yaml_parser("safe") as parser:
-            return parser.compose(front)
-    except RecursionError:
-        raise ConfigError(f"{path}: the front matter is nested more than {DEEPEST} levels deep.") from None
+        return reader.read(front)
     except InvalidYaml as error:
-        line = before + 1 + min(error.line_in(front), max(0, front.count("\n") - 1))
+        line = reader.lines_before + 1 + min(error.line_in(front), max(0, front.count("\n") - 1))
         fix = "Check the indentation, and put quotes around a value that holds ': ' or starts with '*'."
         if error.position is not None:
             fix = "Delete that character, which an editor may not show."
-        raise ConfigError(f"{path}:{line}: this is not valid YAML: {error}. {fix}") from None
+        raise ConfigError(f"{reader.path}:{line}: this is not valid YAML: {error}. {fix}") from None
 
 
 def _quoted(found: re.Match[str]) -> str:
@@ -180,39 +184,7 @@ def _quoted(found: re.Match[str]) -> str:
     return f"{found[1]}'{text}'" + "\n" * found[2].count("\n")
 
 
-def _value(node: Any, keys: Keys, document: Document, before: int) -> Any:
-    line = before + 1 + node.start_mark.line
-    document.lines.setdefault(keys, line)
-    if len(keys) > DEEPEST or len(document.lines) > MOST_VALUES:
-        limit = f"{DEEPEST} levels and {MOST_VALUES:,} values"
-        raise ConfigError(f"{document.path}:{line}: the front matter may hold at most {limit}.")
-    if node.id == "scalar":
-        if keys[:1] == ("permissions",):
-            document.rules.setdefault(expand(node.value.translate(_UNESCAPE), lenient=True), line)
-        return _scalar(node)
-    if node.id == "sequence":
-        return [_value(item, (*keys, index), document, before) for index, item in enumerate(node.value)]
-    mapping: dict[str, Any] = {}
-    for key_node, value_node in node.value:
-        line = before + 1 + key_node.start_mark.line
-        if key_node.id != "scalar":
-            raise ConfigError(f"{document.path}:{line}: a key must be a word. Put quotes around this value.")
-        # Treadle's own keys may have any spelling, so `Deny` and `deny` are one key.
-        fixed = keys in ((), ("permissions",)) and not document.named
-        key = key_node.value.lower().replace("-", "_") if fixed else key_node.value.translate(_UNESCAPE)
-        if key in mapping:
-            first = document.lines[(*keys, key)]
-            raise ConfigError(f"{document.path}:{line}: '{key}' was already given on line {first}. Keep one.")
-        document.lines[(*keys, key)] = line
-        mapping[key] = _value(value_node, (*keys, key), document, before)
-    return mapping
-
-
-def _scalar(node: Any) -> Any:
-    text, kind = node.value, str(node.tag).rpartition(":")[2]
-    try:
-        if kind in ("int", "float"):
-            return int(text) if kind == "int" else float(text)
-    except ValueError:
-        return text
-    return {"null": None, "bool": text.lower() == "true"}.get(kind, text.translate(_UNESCAPE))
+def _text(keys: Keys, written: str) -> str:
+    if keys and keys[0] in _OF_NUMBERS:
+        written = re.sub(r"^0+(?=\d)", "", written)
+    return written.translate(_UNESCAPE)

@@ -4,7 +4,7 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -23,7 +23,8 @@ from treadle.util.text import is_near, listed, suggest
 
 R = TypeVar("R", bound=msgspec.Struct)
 
-DURATIONS = ("time", "tool_time", "wait_time", "outage", "script_time")
+_DURATIONS = ("time", "tool_time", "wait_time", "outage", "script_time")
+AGENT_NAME = r"\w[\w .-]{0,63}"
 RUN = "{run}"
 # The variables of a workspace's setup command. They are the shell's to fill in, and never the loader's.
 RUN_VARIABLE, TRIGGER_PREFIX, LABEL_PREFIX = "TREADLE_RUN", "TREADLE_TRIGGER_", "TREADLE_LABEL_"
@@ -142,24 +143,27 @@ def guard(value: object) -> Guard | None:
     if isinstance(value, Mapping):
         value = _lowered(value)
         lists = value.keys() & {"untrusted", "trusted", "read_only", "exempt"}
-        value |= {key: _names(value[key]) for key in lists}
+        value |= {key: items(value[key]) for key in lists}
         if isinstance(destinations := value.get("destinations"), Mapping):
-            value["destinations"] = {tool: _names(each) for tool, each in destinations.items()}
+            value["destinations"] = {tool: items(each) for tool, each in destinations.items()}
     elif not isinstance(value, Guard):
         keys = ", ".join(Guard.__struct_fields__)
         raise ConfigError(f"guard is true, false, strict or a mapping of {keys}, not {value!r}.")
     return record(Guard, value, "guard")
 
 
-def _names(value: object) -> Sequence[object]:
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else listed(value)
+def items(value: object) -> list[Any]:
+    """Those of a list, or of text with commas."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return [item for item in listed(value) if item is not None]
 
 
 def limits(value: object) -> Limits:
     given = msgspec.structs.asdict(value) if isinstance(value, Limits) else value
     if isinstance(given, Mapping):
         given = {
-            key: seconds(each) if key in DURATIONS and each is not None else each
+            key: seconds(each) if key in _DURATIONS and each is not None else each
             for key, each in _lowered(given).items()
         }
     checked = record(Limits, given, "limits")

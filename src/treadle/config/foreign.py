@@ -12,6 +12,7 @@ from typing import get_args
 
 from treadle.config import foreign_tools
 from treadle.config.document import Document, name_of
+from treadle.config.fields import AGENT_NAME
 from treadle.config.foreign_tools import LeftOut
 from treadle.config.keys import KEYS
 from treadle.core.errors import ConfigError
@@ -21,7 +22,7 @@ from treadle.core.setup import Limits
 from treadle.util.paths import plugin_root
 from treadle.util.text import is_near, listed
 
-CLAUDE_MODELS = {
+_CLAUDE_MODELS = {
     "haiku": "anthropic:claude-haiku-5-5",
     "sonnet": "anthropic:claude-sonnet-5-5",
     "opus": "anthropic:claude-opus-5-5",
@@ -96,7 +97,7 @@ def _model_names(value: object) -> list[str]:
 
 
 def _is_alias(name: str) -> bool:
-    return name.lower().removesuffix("[1m]") in ("inherit", *CLAUDE_MODELS)
+    return name.lower().removesuffix("[1m]") in ("inherit", *_CLAUDE_MODELS)
 
 
 def _is_our_model(name: str) -> bool:
@@ -118,11 +119,11 @@ def _model(name: str) -> str | None:
     plain = "-".join(re.split(r"[(\[]", name.lower())[0].split())
     if plain.startswith(("gpt-", "gemini-")):
         return f"{'openai' if plain.startswith('gpt') else 'gemini'}:{plain}"
-    family = next((each for each in CLAUDE_MODELS if each in plain.split("-")), None)
+    family = next((each for each in _CLAUDE_MODELS if each in plain.split("-")), None)
     plain = plain.replace(".", "-")
     if re.fullmatch(r"claude-[a-z]+-(4-[6-9]|[5-9](-\d)?)|claude-haiku-4-5", plain):
         return f"anthropic:{plain}"
-    return CLAUDE_MODELS[family] if family else None  # earlier versions are retired
+    return _CLAUDE_MODELS[family] if family else None  # earlier versions are retired
 
 
 def _translate_neighbours(source: Document) -> LeftOut:
@@ -152,7 +153,7 @@ def _translate_settings(source: Document) -> None:
 
 def _translate_texts(source: Document) -> None:
     values = source.values
-    if "name" in values and not re.fullmatch(r"\w[\w .-]{0,63}", str(values["name"])):  # as in `C++ Expert`
+    if "name" in values and not re.fullmatch(AGENT_NAME, str(values["name"])):  # as in `C++ Expert`
         values["name"] = name_of(re.sub(r"\.(agent|chatmode)$", "", source.path.stem))
     if isinstance(values.get("description"), str):  # it has no variables there
         values["description"] = re.sub(r"\$\{[A-Za-z_]\w*(:-[^{}]*)?\}", r"$\g<0>", values["description"])

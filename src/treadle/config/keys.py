@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from treadle.config import fields, service
-from treadle.config.document import InAnotherFile, is_agent_file, read_text
+from treadle.config.document import IN_A_FOLDER, InAnotherFile, is_agent_file, read_text
 from treadle.config.spec import Peers, tool_sources
 from treadle.core.errors import ConfigError
 from treadle.models import Price, factory
@@ -58,14 +58,8 @@ def _flag(value: object, context: LoadContext) -> bool:
     return flag
 
 
-def _items(value: object) -> list[Any]:
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
-    return [item for item in value if item is not None] if isinstance(value, list) else [value]
-
-
 def _models(value: object, context: LoadContext) -> list[str]:
-    names = [_text(item, context) for item in _items(value)]
+    names = [_text(item, context) for item in fields.items(value)]
     for name in names:
         if name.partition(":")[0] != "local" and "${" not in name:  # a lenient load leaves variables unfilled
             factory.split(name)
@@ -76,7 +70,9 @@ def _models(value: object, context: LoadContext) -> list[str]:
 
 
 def _tools(value: object, context: LoadContext) -> list[Any]:
-    entries = [context.file(each) if str(each).lower().endswith(".py") else each for each in _items(value)]
+    entries = [
+        context.file(each) if str(each).lower().endswith(".py") else each for each in fields.items(value)
+    ]
     if wrong := [each for each in entries if not isinstance(each, str | dict | Path)]:
         raise ConfigError(f"{wrong[0]!r} is not a toolset's name or a .py file.")
     return [source for entry in entries for source in tool_sources(entry)]
@@ -108,7 +104,7 @@ def _policy(value: object, context: LoadContext) -> Callable[..., Any]:
 
 
 def _middleware(value: object, context: LoadContext) -> object:
-    return fields.middleware([_python_name(each, context) for each in _items(value)])
+    return fields.middleware([_python_name(each, context) for each in fields.items(value)])
 
 
 def _python_name(value: object, context: LoadContext) -> object:
@@ -157,7 +153,7 @@ def _review(value: object, context: LoadContext) -> object:
 
 
 def _agents(value: object, context: LoadContext) -> list[object]:
-    return [context.load(context.path(item), ()) for item in _items(value)]
+    return [context.load(context.path(item), ()) for item in fields.items(value)]
 
 
 class _Members(msgspec.Struct):
@@ -167,7 +163,7 @@ class _Members(msgspec.Struct):
 
 def _team(value: object, context: LoadContext) -> list[object]:
     team = []
-    for item in _items(value):
+    for item in fields.items(value):
         given = fields.record(_Members, item, "agents") if isinstance(item, dict) else None
         tools = _tools(given.tools, context) if given and given.tools else []
         team += [context.load(path, tools) for path in _agent_files(given.path if given else item, context)]
@@ -177,7 +173,7 @@ def _team(value: object, context: LoadContext) -> list[object]:
 def _agent_files(item: object, context: LoadContext) -> list[Path]:
     """A folder that is not one agent stands for the agents in it, and in the folders below it."""
     path = context.path(item)
-    if not path.is_dir() or any((path / name).exists() for name in ("agent.md", "agent.json")):
+    if not path.is_dir() or any((path / name).exists() for name in IN_A_FOLDER):
         return [path]
     context.files.append(path)  # a new file in it would be a new agent
     found: list[Path] = []
@@ -225,9 +221,9 @@ KEYS: dict[str, Callable[[Any, LoadContext], object]] = {
     "price": lambda value, context: fields.record(Price, value, "price"),
     "tools": _tools,
     "mcp": _mcp,
-    "skills": lambda value, context: [context.path(item) for item in _items(value)],
+    "skills": lambda value, context: [context.path(item) for item in fields.items(value)],
     "workspace": _workspace,
-    "include": lambda value, context: fields.include(_items(value)),
+    "include": lambda value, context: fields.include(fields.items(value)),
     "permissions": lambda value, context: fields.permissions(value),
     "policy": _policy,
     "guard": lambda value, context: fields.guard(value) or False,

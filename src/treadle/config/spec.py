@@ -213,7 +213,7 @@ def calling_file() -> list[Path]:
 def _check(given: Mapping[str, Any]) -> str:
     """The fields that are used as they are. Returns the name."""
     name, window = given["name"], given["context_window"]
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w .-]{0,63}", name):
+    if not isinstance(name, str) or not re.fullmatch(fields.AGENT_NAME, name):
         raise ConfigError(
             f"An agent's name is 1 to 64 letters, digits, spaces, '.', '_' or '-', not {name!r}."
         )

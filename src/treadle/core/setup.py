@@ -73,5 +73,5 @@ class Setup(Record, frozen=True):
     screened: bool = False  # middleware must see each message before it is recorded
     guards: tuple[Guards, ...] = ()  # its own and its team's; none for a member, as its parent has them
     profiles: dict[str, dict[str, Any]] = {}  # noqa: RUF012 - what the user says that models take
-    takes: dict[str, dict[str, Any]] = {}  # noqa: RUF012 - what each was found to take, with the table's rows
+    resolved_profiles: dict[str, dict[str, Any]] = {}  # noqa: RUF012 - each model's, with the table's rows
     written: str | None = None  # the part of `instructions` that the agent's function wrote

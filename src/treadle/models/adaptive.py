@@ -78,7 +78,7 @@ class AdaptiveModel:
                 remedy = self._remedy(error, view, tried) if len(learnt) < _MOST_REMEDIES else None
                 if remedy is None:
                     raise
-                if isinstance(error, errors.Rejected) and error.streamed:
+                if isinstance(error, errors.BadRequest) and error.streamed:
                     emit(Retrying(str(error)))
                 learnt.append((self._memory_key(view), *self._adopt(remedy, str(error), run)))
                 self._catch_up(view, run)
@@ -127,7 +127,7 @@ class AdaptiveModel:
         return text, adaptation
 
     def _remedy(self, error: ModelError, view: View, tried: set[str]) -> Remedy | None:
-        if isinstance(error, errors.Rejected):
+        if isinstance(error, errors.BadRequest):
             name = re.escape(self.model.name.partition(":")[2].lower())  # it may hold a word such as "vision"
             said = re.sub(rf"(?<!\w){name}(?!\w)", "the model", error.said)
             named = remedies.named(said, self._profile, view)

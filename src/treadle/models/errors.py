@@ -85,7 +85,7 @@ class NotServed(ModelError):
     """The server knows no such model or path, so no change to the request would help."""
 
 
-class Rejected(ModelError):
+class BadRequest(ModelError):
     """The server will not take the request as it is."""
 
     said = ""  # its reason in lower case, with the parameter that it names
@@ -125,7 +125,7 @@ def from_stream(error: object) -> ModelError:
     else:
         status = 429 if re.search(_RATE, text) else 400 if re.search(_INVALID, text) else 500
     found = _classify(status, _sentence(_message(error)), text, None)
-    if isinstance(found, Rejected):
+    if isinstance(found, BadRequest):
         found.streamed = True
     return found
 
@@ -167,7 +167,7 @@ def _classify(status: int, message: str, text: str, delay: float | None) -> Mode
     if status == 402 or re.search(_QUOTA, text):
         return ModelError(message, "quota")
     if status == 403 and re.search(_REJECTED_AS_403, text):
-        return _rejected(Rejected(message), text)
+        return _rejected(BadRequest(message), text)
     if status in (401, 403) or re.search(_AUTH, text):
         return ModelError(message, "auth")
     if status == 429:
@@ -175,17 +175,17 @@ def _classify(status: int, message: str, text: str, delay: float | None) -> Mode
             delay = float(named[1])
         return RateLimited(message, "unavailable", retry_after=delay)
     if status == 413 and "token" not in text:  # too many bytes, so attachments may be the cause
-        return _rejected(Rejected(message, "overflow", window=_window(text)), text)
+        return _rejected(BadRequest(message, "overflow", window=_window(text)), text)
     if status == 413 or re.search(_OVERFLOW, text):
         return ModelError(message, "overflow", window=_window(text))
     if status in (408, 409, 424) or (status >= 500 and not re.search(_REJECTED_AS_500, text)):
         return ModelError(message, "unavailable", retry_after=delay)
     if re.search(_NO_MODEL, text) or (status in (404, 405) and not re.search(_REJECTED_AS_404, text)):
         return NotServed(message)
-    return _rejected(Rejected(message), text)
+    return _rejected(BadRequest(message), text)
 
 
-def _rejected(error: Rejected, text: str) -> Rejected:
+def _rejected(error: BadRequest, text: str) -> BadRequest:
     parameter = re.search(r'"param": ?"([^"]{1,100})"', text)
     error.said = f"{str(error).lower()} {parameter[1] if parameter else ''}"
     return error

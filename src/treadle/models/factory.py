@@ -183,14 +183,12 @@ def _remote(target: Target, endpoint: Endpoint) -> RemoteModel:
 
 
 def _wire(target: Target) -> Wire:
-    provider = _provider(target.provider, target.model)
-    if target.provider not in ("bedrock", "vertex"):
-        return cast(Wire, import_module(f"treadle.models.wires.{provider.wire}"))
-    from treadle.models.wires import hosted
+    name = _provider(target.provider, target.model).wire
+    if target.provider in ("bedrock", "vertex"):
+        from treadle.models.wires import hosted
 
-    if target.provider == "bedrock":
-        return hosted.Bedrock()
-    return hosted.VertexClaude() if provider is VERTEX_CLAUDE else hosted.VertexGemini()
+        return hosted.WIRES[target.provider, name]
+    return cast(Wire, import_module(f"treadle.models.wires.{name}").WIRE)
 
 
 def split(spelling: str) -> tuple[str, str]:

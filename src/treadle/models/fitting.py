@@ -26,7 +26,7 @@ from treadle.core.messages import (
 from treadle.models.profiles import EFFORTS, Profile
 from treadle.models.wires.wire import CONTINUE, schema_as_text
 
-Warn = Callable[[str, str], None]  # what it is about, and the rest of a sentence that starts with the model
+_Warn = Callable[[str, str], None]  # what it is about, and the rest of a sentence that starts with the model
 
 _UNDERSTOOD = Assistant((Text("Understood."),))
 _WITHHELD = Text("[Left out, because the model's provider rejected a request that held it.]")
@@ -35,7 +35,7 @@ _WITHHELD = Text("[Left out, because the model's provider rejected a request tha
 class _Fitted:
     """What is kept in a view's memo, so that a turn fits only what is new."""
 
-    def __init__(self, profile: Profile, view: View, warn: Warn) -> None:
+    def __init__(self, profile: Profile, view: View, warn: _Warn) -> None:
         self.profile, self.given = profile, view.settings
         self.withheld = frozenset(profile.withheld)
         self.settings = _settings(profile, view.settings, warn)
@@ -48,7 +48,7 @@ class _Fitted:
         return bool(self.withheld) and key(thing) in self.withheld
 
 
-def fit(name: str, profile: Profile, view: View, warn: Warn = lambda about, text: None) -> View:
+def fit(name: str, profile: Profile, view: View, warn: _Warn = lambda about, text: None) -> View:
     fitted: _Fitted | None = view.memo.get(name)
     if fitted is None or fitted.profile != profile or fitted.given != view.settings:
         fitted = view.memo[name] = _Fitted(profile, view, warn)
@@ -96,7 +96,7 @@ def describe(media: Media) -> str:
     return f"{media.name or 'an attachment'} ({media.media_type}, {len(media.data):,} bytes)"
 
 
-def _settings(profile: Profile, settings: Settings, warn: Warn) -> Settings:
+def _settings(profile: Profile, settings: Settings, warn: _Warn) -> Settings:
     effort, temperature, most = settings.effort, settings.temperature, settings.max_tokens
     if effort is not None and effort not in profile.efforts:
         effort = _nearest(effort, profile.efforts)
@@ -124,7 +124,7 @@ def _nearest(effort: Effort, taken: tuple[Effort, ...]) -> Effort | None:
     return min(levels, key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort)), default=None)
 
 
-def _message(fitted: _Fitted, message: Message, warn: Warn) -> Iterator[Message]:
+def _message(fitted: _Fitted, message: Message, warn: _Warn) -> Iterator[Message]:
     if isinstance(message, User):
         yield User(_content(fitted, message.content, warn), message.notice)
     elif isinstance(message, Results):
@@ -146,7 +146,7 @@ def _parts(fitted: _Fitted, message: Assistant) -> Iterator[Part]:
             yield _WITHHELD
 
 
-def _results(fitted: _Fitted, message: Results, warn: Warn) -> Iterator[Message]:
+def _results(fitted: _Fitted, message: Results, warn: _Warn) -> Iterator[Message]:
     """Where a result can hold only text, its attachments follow in a user message."""
     if not fitted.withheld and all(type(part) is Text for each in message.results for part in each.content):
         yield message
@@ -166,7 +166,7 @@ def _results(fitted: _Fitted, message: Results, warn: Warn) -> Iterator[Message]
         yield User(tuple(attached))
 
 
-def _content(fitted: _Fitted, content: tuple[Content, ...], warn: Warn) -> tuple[Content, ...]:
+def _content(fitted: _Fitted, content: tuple[Content, ...], warn: _Warn) -> tuple[Content, ...]:
     return tuple([_media(fitted, p, warn) if isinstance(p, Media) else _text(fitted, p) for p in content])
 
 
@@ -174,7 +174,7 @@ def _text(fitted: _Fitted, text: Text) -> Text:
     return _WITHHELD if fitted.withholds(text) else text
 
 
-def _media(fitted: _Fitted, media: Media, warn: Warn) -> Content:
+def _media(fitted: _Fitted, media: Media, warn: _Warn) -> Content:
     taken, most = fitted.profile.media, fitted.profile.image_bytes
     if fitted.withholds(media):
         return Text(f"[Left out: {describe(media)}. The model's provider rejected it.]")

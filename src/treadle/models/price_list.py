@@ -1,5 +1,6 @@
 """One model's entry in the data that ships with genai-prices. Nothing is fetched."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -39,10 +40,8 @@ def _find(provider: str, model: str, base: str) -> ModelInfo | None:
         model = model.rpartition("/")[2]
     snapshot = get_snapshot()
     if base:
-        try:
+        with suppress(LookupError):  # a gateway is taken to charge the provider's own prices
             provider = snapshot.find_provider(None, None, base).id
-        except LookupError:
-            base = ""  # a gateway, which is taken to charge the provider's own prices
     try:
         return snapshot.find_provider_model(model.removeprefix("models/"), None, provider, None)[1]
     except LookupError:

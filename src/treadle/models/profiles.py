@@ -71,7 +71,7 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 TEXT_ONLY = Profile(media=())  # the model that Treadle runs itself
 
 
-class Family(NamedTuple):
+class _Family(NamedTuple):
     """Each row is a regular expression, searched for in "WIRE PROVIDER:NAME", and what it changes."""
 
     words: tuple[str, ...]  # one of them is in every match, so other models compile none of its rows
@@ -84,7 +84,7 @@ def _efforts(names: str) -> Changes:
 
 
 # From each provider's SDK. On Chat Completions, a compatible server's grammar would rule out calls.
-WIRES: dict[str, Changes] = {
+_WIRES: dict[str, Changes] = {
     "chat": {"media": (*IMAGES, PDF), "media_in_results": False, "output": "without_tools"},
     "responses": {"media": (*IMAGES, PDF), "output": "without_tools"},
     "anthropic": {
@@ -106,14 +106,14 @@ _O_SERIES = r"[:/]o[134]\b"
 _CLAUDE = r"claude-(?:[a-z]+-)?"
 
 # Later rows win. A family's first rows describe its newest model, so one that is newer still starts there.
-FAMILIES = (
-    Family(
+_FAMILIES = (
+    _Family(
         ("azure",),
         "openai's AzureOpenAI client; pydantic-ai",
         ((r" azure(-responses)?:", _OPENAI),),
     ),
-    Family(("ollama", "huggingface"), "recordings", ((r" (ollama|huggingface):", {"media": IMAGES}),)),
-    Family(
+    _Family(("ollama", "huggingface"), "recordings", ((r" (ollama|huggingface):", {"media": IMAGES}),)),
+    _Family(
         ("gpt", "o1", "o3", "o4", "codex"),
         "openai's ChatModel and ResponsesModel; pydantic-ai; openai/openai-openapi#541; "
         "BerriAI/litellm-docs#1173; recordings; reports",
@@ -145,7 +145,7 @@ FAMILIES = (
             ),
         ),
     ),
-    Family(
+    _Family(
         ("claude",),
         "anthropic's Model and message types; Anthropic's page on preserved thinking; pydantic-ai; reports",
         (
@@ -179,7 +179,7 @@ FAMILIES = (
             (r"claude-3[-.]5", {"default_max_tokens": 8192}),
         ),
     ),
-    Family(
+    _Family(
         ("gemini", "gemma"),
         "google-genai's types; pydantic-ai; recordings, all of which are of v1beta; reports",
         (
@@ -203,7 +203,7 @@ FAMILIES = (
             (r"^gemini .*gemma-?[23](?!\d)", {"system": False, "efforts": (), "output": "never"}),
         ),
     ),
-    Family(
+    _Family(
         ("stral", "xtral"),
         "recordings; NousResearch/hermes-agent#20154; vllm-project/vllm#6862",
         (
@@ -213,7 +213,7 @@ FAMILIES = (
             ),
         ),
     ),
-    Family(
+    _Family(
         ("deepseek", "kimi"),
         "pydantic-ai; recordings; reports",
         (
@@ -225,7 +225,7 @@ FAMILIES = (
             (r":(deepseek-(reasoner|v[4-9])|kimi-)", {"tool_choices": ("none",)}),
         ),
     ),
-    Family(
+    _Family(
         ("grok",),
         "pydantic-ai",
         (
@@ -235,12 +235,12 @@ FAMILIES = (
             (r"grok-(2|code)", {"efforts": ()}),
         ),
     ),
-    Family(
+    _Family(
         ("glm-",),
         "pydantic-ai",
         ((r"glm-", {"bound_reasoning": False}), (r"glm-5\.3", _efforts("low high max"))),
     ),
-    Family(
+    _Family(
         ("openrouter",),
         "recordings; pydantic-ai",
         (
@@ -275,8 +275,8 @@ def profile_for(wire: str, name: str, overrides: Overrides | None = None) -> Pro
 
 @lru_cache(maxsize=256)
 def _from_table(wire: str, subject: str) -> Profile:
-    fields = dict(WIRES[wire])
-    for family in FAMILIES:
+    fields = dict(_WIRES[wire])
+    for family in _FAMILIES:
         if any(word in subject for word in family.words):
             for pattern, changes in family.rows:
                 if re.search(pattern, subject):

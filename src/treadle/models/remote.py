@@ -9,11 +9,12 @@ from treadle.core import headers, tokens
 from treadle.core.errors import ModelError
 from treadle.core.messages import Assistant, Reply, View
 from treadle.core.ports.model import Emit
-from treadle.models import errors, think_tags
+from treadle.models import errors
 from treadle.models.price_cache import look_up
 from treadle.models.prices import Pricing
 from treadle.models.profiles import ON_RESPONSES, Overrides, Profile, profile_for
 from treadle.models.providers import Endpoint
+from treadle.models.wires import think_tags
 from treadle.models.wires.wire import Target, Wire
 
 
@@ -57,7 +58,7 @@ class RemoteModel:
         provider, model = ON_RESPONSES[self.target.provider], self.target.model
         target = Target(provider, model, profile_for("responses", f"{provider}:{model}", overrides))
         other = copy(self)
-        RemoteModel.__init__(other, target, self.endpoint, responses)
+        RemoteModel.__init__(other, target, self.endpoint, responses.WIRE)
         return other
 
     async def _post(self, view: View, emit: Emit) -> Reply:
@@ -72,7 +73,7 @@ class RemoteModel:
         wire, target, added = self._wire, self.target, self.endpoint.added
         if added:
             view = replace(view, settings=replace(view.settings, headers=added))
-        body, sent = wire.encode(target, view), headers.combined(wire.headers(target, view), added)
+        body, sent = wire.encode(target, view), headers.combined(wire.headers(view), added)
         if target.provider == "bedrock":
             sent.pop(headers.BETA, None)  # the body has them
         if sign:

@@ -16,13 +16,13 @@ _LONGEST_WITH_FALLBACK = 10.0
 _JITTER, _MOST_JITTER = 0.02, 30.0  # seconds for each waiting run, and in all
 
 
-class Pause:
+class _Pause:
     def __init__(self) -> None:
         self.until = 0.0
         self.waiting = 0
 
 
-_pauses: dict[Hashable, Pause] = {}
+_pauses: dict[Hashable, _Pause] = {}
 
 
 def delay(error: ModelError, failures: int, retries: int, *, last: bool) -> float | None:
@@ -44,7 +44,7 @@ def share(key: Hashable, error: ModelError) -> None:
     if seconds is None and isinstance(error, RateLimited):
         seconds = _FIRST_DELAY
     if seconds and seconds <= _LONGEST_ASKED:
-        pause = _pauses.setdefault(key, Pause())
+        pause = _pauses.setdefault(key, _Pause())
         pause.until = max(pause.until, time.monotonic() + seconds)
 
 

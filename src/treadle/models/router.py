@@ -37,7 +37,7 @@ class Router:
         self.secrets = tuple(dict.fromkeys(secret for model in remote for secret in model.secrets))
 
     @property
-    def takes(self) -> dict[str, dict[str, Any]]:
+    def resolved_profiles(self) -> dict[str, dict[str, Any]]:
         """Each profile, for the journal, so that a later table cannot change what a turn has sent."""
         remote = (each.model for each in self._adaptive)
         return {each.name: stated(each.target.profile) for each in remote if isinstance(each, RemoteModel)}
@@ -46,10 +46,6 @@ class Router:
     def window(self) -> int | None:
         """The smallest known context window, since any of the models may have to take over."""
         return min(filter(None, map(_window, self._models)), default=None)
-
-    @property
-    def priced(self) -> bool:
-        return not self.unpriced
 
     @property
     def unpriced(self) -> list[str]:
@@ -85,29 +81,29 @@ class Router:
                                 failed.model.name, "fallback", f"{why} {each.model.name} took over."
                             )
                     if reply.stop == "refused" and run.stuck:
-                        reply = await self._past_a_refusal(each, reply, view, emit, run)
+                        reply = await self._ask_after_refusal(each, reply, view, emit, run)
                     return self._answered(each, reply)
             last = failures[-1][1]
             for each, why in failures if last.fault == "rejected" else ():
                 hopeless = why.fault != "rejected" or isinstance(why, NotServed)
                 if not hopeless and (
-                    guessed := await each.guess(str(why), view, emit, self._priced(each, run))
+                    guessed := await each.guess(str(why), view, emit, self._charging(each, run))
                 ):
                     return self._answered(each, guessed)
         raise ModelError(" Then ".join(str(why) for _, why in failures), last.fault, window=last.window)
 
-    async def _past_a_refusal(
+    async def _ask_after_refusal(
         self, by: AdaptiveModel, refusal: Reply, view: View, emit: Emit, run: Adaptations
     ) -> Reply:
         """What was refused once must not have every later message refused with it."""
-        run, why = self._priced(by, run), f"{by.model.name} refused again ({refusal.raw_stop})."
+        run, why = self._charging(by, run), f"{by.model.name} refused again ({refusal.raw_stop})."
         with suppress(ModelError):
             if reply := await by.guess(why, view, emit, run):
                 run.charge(refusal.usage)
                 return reply
         return refusal
 
-    def _priced(self, by: AdaptiveModel, run: Adaptations) -> Adaptations:
+    def _charging(self, by: AdaptiveModel, run: Adaptations) -> Adaptations:
         return run._replace(charge=lambda usage: run.charge(replace(usage, cost=self._cost(by.model, usage))))
 
     def _answered(self, by: AdaptiveModel, reply: Reply) -> Reply:

@@ -107,7 +107,7 @@ def _tools(setup: Setup) -> list[ToolSpec]:
 
 
 # Each aspect of a setup, in the order of reporting. The model is not one: its replies are recorded.
-ASPECTS: dict[str, tuple[Kind, Callable[[Setup], Any]]] = {
+_ASPECTS: dict[str, tuple[Kind, Callable[[Setup], Any]]] = {
     "flow": ("request", lambda setup: setup.flow),
     "output": ("request", lambda setup: setup.output),
     "toolsets": ("tool schema", lambda setup: [offer.source for offer in setup.offers]),
@@ -121,11 +121,11 @@ ASPECTS: dict[str, tuple[Kind, Callable[[Setup], Any]]] = {
 
 
 def changed(recorded: Setup, today: Setup) -> list[str]:
-    return [name for name, (_, of) in ASPECTS.items() if of(recorded) != of(today)]
+    return [name for name, (_, of) in _ASPECTS.items() if of(recorded) != of(today)]
 
 
 def of_setups(aspect: str, recorded: Setup, today: Setup) -> Difference:
-    kind, of = ASPECTS[aspect]
+    kind, of = _ASPECTS[aspect]
     if aspect == "tools":
         return _of_tools(of(recorded), of(today))
     return Difference(kind, pretty(of(recorded)), pretty(of(today)), "" if aspect == kind else aspect)

@@ -26,7 +26,7 @@ from treadle.replay.report import Difference, Diverged
 from treadle.runtime.context import TreeContext
 from treadle.runtime.journal import Journal
 
-Ending = e.CallFinished | e.CallParked
+_Ending = e.CallFinished | e.CallParked
 
 _MAIL = (
     e.Configured,
@@ -95,7 +95,7 @@ class Cursor(Journal):
         roles, self._endings = _roles(events)
         self._next_own, self._past_background = _next(roles, _Role.OWN), _next(roles, _Role.OWN, _Role.MAIL)
         self._handovers = {len(events), *(at for at, each in enumerate(events) if type(each) is e.Resumed)}
-        self._awaited: dict[str, Ending | None] = {}  # calls that the driver started and has not ended
+        self._awaited: dict[str, _Ending | None] = {}  # calls that the driver started and has not ended
         self._setup: object = None
         self._held = True
         self._play(self.first)
@@ -117,7 +117,7 @@ class Cursor(Journal):
         """What the recorded driver did next."""
         return self._at(self._past_background[self.state.seq])
 
-    def ending(self, call: str) -> Ending | None:
+    def ending(self, call: str) -> _Ending | None:
         """How this attempt at a call ended. None if it was lost."""
         return self._awaited.get(call)
 
@@ -137,14 +137,14 @@ class Cursor(Journal):
             while end > start and isinstance(self.events[end - 1], e.Noted):
                 end -= 1
         if not any(
-            isinstance(each, Ending) and each.call in self._awaited for each in self.events[start:end]
+            isinstance(each, _Ending) and each.call in self._awaited for each in self.events[start:end]
         ):
             self._play(end)
 
     def record(self, event: e.Event) -> None:
         if isinstance(event, _ASIDES):
             return
-        if isinstance(event, Ending) and event.call in self._awaited:
+        if isinstance(event, _Ending) and event.call in self._awaited:
             recorded = self._awaited.pop(event.call)
             if isinstance(recorded, e.CallFinished) and not self._playback.same(
                 _result(recorded), _result(event)
@@ -204,14 +204,14 @@ class Cursor(Journal):
             apply(self.state, self.events[self.state.seq])
 
 
-def _result(event: Ending) -> Ending:
+def _result(event: _Ending) -> _Ending:
     """Without what the journal adds to it."""
     if isinstance(event, e.CallParked):
         return event
     return e.CallFinished(event.call, event.content, event.status, event.loads, event.signal)
 
 
-def _roles(events: Sequence[e.Event]) -> tuple[list[_Role], dict[int, Ending]]:
+def _roles(events: Sequence[e.Event]) -> tuple[list[_Role], dict[int, _Ending]]:
     """Each event's role, and by the position of its start, how each attempt at a call ended."""
     roles, endings, running, gated = [], {}, dict[str, int](), dict[str, e.Gated]()
     for position, event in enumerate(events):
@@ -225,7 +225,7 @@ def _roles(events: Sequence[e.Event]) -> tuple[list[_Role], dict[int, Ending]]:
         elif isinstance(event, e.Resumed):
             running.clear()
             gated.clear()
-        elif isinstance(event, Ending) and event.call in running:
+        elif isinstance(event, _Ending) and event.call in running:
             role, endings[running.pop(event.call)] = _Role.BACKGROUND, event
         elif isinstance(event, _ASIDES):
             role = _Role.BACKGROUND

@@ -36,9 +36,8 @@ class Playback:
         self.difference: Difference | None = None
         self.changed_answers: list[Difference] = []
         self.notes: dict[str, None] = {}
-        self.children: dict[str, dict[str | None, list[str]]] = defaultdict(
-            lambda: defaultdict(list)
-        )  # by call
+        # By their parent, and then by its call.
+        self.children: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
         for start in map(self.start, list(self.journals)[1:]):
             self.children[start.ancestors[-1]][start.call].append(start.run)
 

@@ -29,7 +29,7 @@ def request_of(journal: Sequence[e.Event], turn: int) -> bytes:
 
 def _body(state: State, model: str, choice: ToolChoice) -> bytes:
     setup, adaptations = state.setup, state.conversation.adaptations
-    return raw_request(model, view(state, choice), setup.profiles, adaptations, setup.takes)
+    return raw_request(model, view(state, choice), setup.profiles, adaptations, setup.resolved_profiles)
 
 
 def no_turn(turn: int, turns: int) -> ConfigError:

@@ -1,7 +1,7 @@
 """A driver's effects, answered from the recording."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any, cast
@@ -16,24 +16,24 @@ from treadle.core.outcomes import Outcome
 from treadle.core.ports.model import Emit
 from treadle.core.ports.tool import Context, Output
 from treadle.core.setup import Setup
-from treadle.core.state import State
+from treadle.core.state import DISPATCH, State
 from treadle.middleware.chain import Chain
 from treadle.models import Router
 from treadle.replay import compare, live
 from treadle.replay.candidate import Candidate
 from treadle.replay.cursor import OWN_WORDS, Cursor
-from treadle.replay.find_subagent import child_agent
+from treadle.replay.mentions import mentioned
 from treadle.replay.normalise import reworded
 from treadle.replay.playback import Playback
 from treadle.replay.redact import is_redacted
 from treadle.replay.report import Difference
 from treadle.runtime import checks
 from treadle.runtime.active_run import ActiveRun
+from treadle.runtime.agent import Agent
 from treadle.runtime.routing import router_for
 
-Play = Callable[
-    [str, AgentSpec | None, ActiveRun], Awaitable[Outcome[Any] | None]
-]  # replays a sub-agent's run
+# Replays a sub-agent's run.
+_Play = Callable[[str, AgentSpec | None, ActiveRun], Awaitable[Outcome[Any] | None]]
 
 _BEFORE_WORK = (e.Noted, e.Said, e.Imported, e.Vetoed, e.Resumed, e.DepsGiven)
 _OTHER_WORDS = "An invalid call or answer is rejected in other words today. --live-tools compares them."
@@ -43,7 +43,7 @@ class RecordedEffects:
     """Meets `Effects`. With no candidate, the gate and the checks are the recorded ones too."""
 
     def __init__(
-        self, playback: Playback, cursor: Cursor, run: ActiveRun, candidate: Candidate | None, play: Play
+        self, playback: Playback, cursor: Cursor, run: ActiveRun, candidate: Candidate | None, play: _Play
     ) -> None:
         self._playback, self._cursor, self._run, self._candidate = playback, cursor, run, candidate
         self._play = play
@@ -112,9 +112,8 @@ class RecordedEffects:
 
     async def reply(self, view: View, emit: Emit) -> Reply:
         if not isinstance(upcoming := self._cursor.upcoming(), e.Replied):
-            return Reply(
-                (Text("recorded"),), "end"
-            )  # the recording has the summary, or finds that none was due
+            # The recording has the summary, or finds that none was due.
+            return Reply((Text("recorded"),), "end")
         if self._router is not None and live.acted(upcoming.reply):
             await self._ask_live(self._router, upcoming.reply, emit)
         return replace(upcoming.reply, usage=NO_USAGE)  # it counted the view in the words of that day
@@ -277,7 +276,7 @@ class RecordedEffects:
         start, agent = self._playback.start(run), None
         if self._candidate is not None:
             tool = self._tools.get(start.call or "", "")
-            agent = child_agent(self._candidate.agent, tool, partial(self._playback.same, start.agent))
+            agent = _child_agent(self._candidate.agent, tool, partial(self._playback.same, start.agent))
             if agent is None:
                 self._playback.note(
                     f"Agent {start.agent} was not found, so it was held against its recorded setup."
@@ -298,3 +297,17 @@ def _setups(cursor: Cursor) -> list[Setup]:
 def _bare(models: Any) -> list[str]:
     """One provider has several spellings."""
     return [str(name).partition(":")[2] or str(name) for name in models]
+
+
+def _child_agent(parent: AgentSpec, tool: str, named: Callable[[str], bool]) -> AgentSpec | None:
+    """A member of the team, or the one agent of that name that the tool's code mentions."""
+    own = next((each for each in parent.functions if each.spec.name == tool), None)
+    near: Iterable[object] = (
+        parent.team if tool == DISPATCH or own is None else mentioned(own.call, _is_not_ours)
+    )
+    found = {spec_of(each) for each in near if isinstance(each, Agent | AgentSpec) and named(each.name)}
+    return found.pop() if len(found) == 1 else None
+
+
+def _is_not_ours(function: object) -> bool:
+    return not str(function.__module__).startswith("treadle.")

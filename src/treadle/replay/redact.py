@@ -18,11 +18,11 @@ T = TypeVar("T")
 
 Patterns = str | Iterable[str]
 
-MARK = "[redacted]"
+_MARK = "[redacted]"
 
 
 def is_redacted(text: str) -> bool:
-    return MARK in text
+    return _MARK in text
 
 
 class Redactor(Scrubber):
@@ -79,7 +79,9 @@ class Redactor(Scrubber):
 
     def _text(self, text: str) -> str:
         for pattern in self._patterns:
-            text = MARK.join(pattern.sub(lambda found: found[0] and MARK, part) for part in text.split(MARK))
+            text = _MARK.join(
+                pattern.sub(lambda found: found[0] and _MARK, part) for part in text.split(_MARK)
+            )
         return text
 
 

@@ -181,7 +181,7 @@ class LiveEffects:
             ),
             guards=() if is_member else loosening.guards_of(agent, Path(self._run.state.start.workspace)),
             profiles=profiles_for(self._agents),
-            takes=router.takes if router else {},
+            resolved_profiles=router.resolved_profiles if router else {},
             written=self._written,
         )
         # As it will read from the journal, so that an unchanged agent compares equal after a restart.

@@ -41,7 +41,7 @@ def router_for(agents: Sequence[AgentSpec], recorded: Sequence[str] = ()) -> Rou
         headers=route.headers,
         profiles=route.profiles,
     )
-    if any(agent.limits.cost is not None for agent in agents) and not router.priced:
+    if any(agent.limits.cost is not None for agent in agents) and router.unpriced:
         raise ConfigError(
             f"Agent {agents[0].name} is under a cost limit, but the price of {', '.join(router.unpriced)} "
             "is unknown. Limit tokens instead, or state it in dollars per million tokens: "

@@ -151,7 +151,7 @@ def _hooks(agent: AgentSpec) -> dict[str, tuple[AgentSpec, Hook]]:
 
 
 def _unpriced(lineage: list[AgentSpec]) -> Iterator[str]:
-    if lineage[0].flow is None and not (router := router_for(lineage)).priced:
+    if lineage[0].flow is None and (router := router_for(lineage)).unpriced:
         yield ", ".join(router.names)
     for member in lineage[0].team:
         yield from _unpriced([member, *lineage])

@@ -1,5 +1,6 @@
 """What a run did, laid out for assertions."""
 
+import math
 from typing import Any, Literal
 
 import msgspec
@@ -92,15 +93,20 @@ class Trace(Struct, frozen=True):
 
 
 def traced(journals: Journals, outcome: Outcome[Any] | None = None) -> Trace:
+    calls = [_traced_call(call, agent) for call, agent in calls_of(journals)]
+    return Trace(outcome or fold(export.root(journals)).outcome, calls)
+
+
+def calls_of(journals: Journals, since: float = -math.inf) -> list[tuple[CallEntry, str]]:
+    """Those of a whole tree in the order they were made, each with its agent's name."""
     turns = [
         (entry, begin(journal[0]).start.agent)
         for journal in journals.values()
         for entry in project(journal)
-        if isinstance(entry, Turn)
+        if isinstance(entry, Turn) and entry.at >= since
     ]
     turns.sort(key=lambda each: each[0].at)
-    calls = [_traced_call(call, agent) for turn, agent in turns for call in turn.all_calls]
-    return Trace(outcome or fold(export.root(journals)).outcome, calls)
+    return [(call, agent) for turn, agent in turns for call in turn.all_calls]
 
 
 def _traced_call(entry: CallEntry, agent: str) -> TracedCall:

@@ -22,8 +22,8 @@ from treadle.replay import export
 from treadle.runtime.launch import store_at
 from treadle.testing.evals import recordings
 from treadle.testing.evals.junit import junit
-from treadle.testing.evals.results import CaseResult, Evaluation, percents
-from treadle.testing.evals.running import evaluate, saved
+from treadle.testing.evals.results import CaseResult, Evaluation, percents, saved
+from treadle.testing.evals.running import evaluate
 from treadle.util.files import save
 
 if TYPE_CHECKING:

@@ -44,7 +44,7 @@ class Identity(Struct, frozen=True):
         return "Identity()"
 
 
-class SignIn:
+class _SignIn:
     """Runs that need new credentials wait for one attempt to get them, whichever event loop they are on."""
 
     def __init__(self, cloud: Cloud, endpoint: Endpoint) -> None:
@@ -119,13 +119,13 @@ class SignIn:
         return SignInError(f"could not sign in to {self._cloud.name} ({reason}). {advice}", fault)
 
 
-_shared: dict[Hashable, SignIn] = {}
+_shared: dict[Hashable, _SignIn] = {}
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_shared.clear)
 
 
-def shared(cloud: Cloud, endpoint: Endpoint) -> SignIn:
+def shared(cloud: Cloud, endpoint: Endpoint) -> _SignIn:
     """A program that changes the cloud's variables, such as its profile, is signed in anew."""
     variables = frozenset(each for each in os.environ.items() if each[0].startswith(cloud.variables))
-    return _shared.setdefault((cloud, endpoint.base, variables), SignIn(cloud, endpoint))
+    return _shared.setdefault((cloud, endpoint.base, variables), _SignIn(cloud, endpoint))

@@ -13,8 +13,6 @@ from treadle.models.local.prompt import render
 from treadle.models.local.protocol import sampling
 from treadle.models.local.source import Source, locate, model_dir, model_info
 
-__all__ = ["LocalModel", "connect", "raw_request"]
-
 _PACKAGES = ("onnxruntime_genai", "onnx", "numpy", "tokenizers", "huggingface_hub", "llguidance", "filelock")
 
 _process_for = cache(ModelProcess)  # one for each source, however many agents name it

@@ -11,9 +11,8 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from treadle.core.errors import ConfigError, ModelError, TreadleError
 from treadle.core.events import Progress
 from treadle.models.local import checkpoint
-from treadle.models.local.disk import CONVERTED_SHARE, format_size, require_space
 from treadle.models.local.protocol import Announcement, Send
-from treadle.models.local.source import CONVERTED, Repo
+from treadle.models.local.source import CONVERTED, CONVERTED_SHARE, Repo, format_size, require_space
 
 _PUBLISHED = ("config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors")
 _CONVERTED = (CONVERTED, "tokenizer.json", "tokenizer_config.json", "*.onnx", "*.data")

@@ -32,7 +32,7 @@ _JSON_STYLE: Any = {
     "lenient": True,
 }
 
-MAX_TOKENS = 2048  # unless set; at a few tokens a second, a reply that rambles must end some time
+_MAX_TOKENS = 2048  # unless set; at a few tokens a second, a reply that rambles must end some time
 _CHUNK = 32  # prompt tokens between two chances to cancel
 _MOST_CORES = 16  # beyond this, memory is the limit
 
@@ -177,7 +177,7 @@ class LoadedModel:
             parser.feed(stream.step(self._vocabulary.decoder, token) or "")
             if parser.called:
                 return "tools", written
-            if written >= (view.settings.max_tokens or MAX_TOKENS):
+            if written >= (view.settings.max_tokens or _MAX_TOKENS):
                 return "truncated", written
             if len(self._seen) + 1 >= self._info.window:
                 return "context_full", written

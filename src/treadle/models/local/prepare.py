@@ -7,9 +7,16 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from treadle.core.events import Progress
-from treadle.models.local.disk import CONVERTED_SHARE, require_space
 from treadle.models.local.protocol import Send
-from treadle.models.local.source import CONVERTED, LocalFolder, Repo, Source, model_dir
+from treadle.models.local.source import (
+    CONVERTED,
+    CONVERTED_SHARE,
+    LocalFolder,
+    Repo,
+    Source,
+    model_dir,
+    require_space,
+)
 
 
 def prepare(source: Source, send: Send) -> Path:

@@ -1,7 +1,9 @@
 """Where a model comes from, and where its converted copy is kept."""
 
 import hashlib
+import math
 import re
+import shutil
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,10 +13,11 @@ from treadle.core.errors import ConfigError
 from treadle.core.record import Record
 from treadle.util.text import decode
 
-DEFAULT_REPO = "HuggingFaceTB/SmolLM3-3B"
-DEFAULT_REVISION = "fcdab600285a1a9288ed2b08a38e2499bb9cca79"
+_DEFAULT_REPO = "HuggingFaceTB/SmolLM3-3B"
+_DEFAULT_REVISION = "fcdab600285a1a9288ed2b08a38e2499bb9cca79"
 MAX_WINDOW = 8192  # the default model's attention cache takes 1.2 GB at this length
 CONVERTED = "genai_config.json"  # the file that marks a converted model
+CONVERTED_SHARE = 0.5  # of the published weights' size, with room to spare
 _LAYOUT = "v2"  # changes when the converter's output does
 
 T = TypeVar("T")
@@ -54,8 +57,8 @@ class _Converted(msgspec.Struct, frozen=True):
 
 def locate(rest: str | None) -> Source:
     """The source that `local:REST` names."""
-    if not rest or rest == DEFAULT_REPO:
-        return Repo(DEFAULT_REPO, DEFAULT_REVISION)
+    if not rest or rest == _DEFAULT_REPO:
+        return Repo(_DEFAULT_REPO, _DEFAULT_REVISION)
     path = Path(rest).expanduser()
     if (path / CONVERTED).is_file() or (path / "config.json").is_file():
         return LocalFolder(str(path.resolve()))
@@ -95,6 +98,18 @@ def read_json(path: Path, kind: type[T]) -> T:
         raise ConfigError(f"{path} cannot be read: {error.strerror}. A model needs this file.") from None
     except msgspec.DecodeError as error:
         raise ConfigError(f"{path} is not valid: {error}. Get a fresh copy of the model.") from None
+
+
+def require_space(folder: Path, size: float) -> None:
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise ConfigError(
+            f"Preparing the local model needs {format_size(size)} of disk space, and {folder} has "
+            f"{format_size(free)}. Free some space, or set XDG_CACHE_HOME to a folder on a larger disk."
+        )
+
+
+def format_size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{math.ceil(size / 1e6)} MB"
 
 
 def _fingerprint(folder: Path) -> str:

@@ -1,1 +1,1 @@
-"""The wire protocols, with no I/O: for each, a module that encodes requests and one that reads replies."""
+"""The wire protocols, with no I/O. Each encodes a request and reads its reply."""

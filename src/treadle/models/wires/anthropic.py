@@ -54,16 +54,16 @@ STOPS: dict[str, StopReason] = {
 # Requests
 
 
-def url(base: str, target: Target) -> str:
+def _url(base: str, target: Target) -> str:
     return f"{base.removesuffix('/v1')}/v1/messages"
 
 
-def headers(target: Target, view: View) -> dict[str, str]:
+def _headers(view: View) -> dict[str, str]:
     beta = {"anthropic-beta": "task-budgets-2026-03-13"} if _task_budget(view) else {}
     return {"anthropic-version": _VERSION, **beta}
 
 
-def encode(target: Target, view: View) -> bytes:
+def _encode(target: Target, view: View) -> bytes:
     known = wire.history(target, view, _tool, _message)
     settings, profile = view.settings, target.profile
     most = settings.max_tokens or profile.default_max_tokens
@@ -251,7 +251,7 @@ class _Block:
         return [wire.to_opaque(provider, self._start | filled, bound=bound)]
 
 
-class AnthropicReader(wire.ReplyReader):
+class _Reader(wire.ReplyReader):
     def __init__(self, target: Target, emit: Emit) -> None:
         self._target, self._emit = target, emit
         self._blocks: list[_Block] = []
@@ -305,4 +305,4 @@ class AnthropicReader(wire.ReplyReader):
         return wire.build_reply(parts, STOPS, self._stop, Usage(taken + read + written, given, read, written))
 
 
-reader = AnthropicReader
+WIRE = wire.Wire(_url, _encode, _Reader, _headers)

@@ -22,18 +22,12 @@ from treadle.models.wires import openai, schemas, wire
 from treadle.models.wires.chat_reader import ChatReader
 from treadle.models.wires.wire import Json, Target
 
-reader = ChatReader
 
-
-def url(base: str, target: Target) -> str:
+def _url(base: str, target: Target) -> str:
     return openai.address(base, target, "chat/completions")
 
 
-def headers(target: Target, view: View) -> dict[str, str]:
-    return {}
-
-
-def encode(target: Target, view: View) -> bytes:
+def _encode(target: Target, view: View) -> bytes:
     known = wire.history(target, view, _tool, _message)
     settings, output = view.settings, openai.output_format(view)
     head: Json = {
@@ -121,3 +115,6 @@ def _id(target: Target, call: Call) -> str:
         case "nine" if not (len(call.id) == 9 and call.id.isascii() and call.id.isalnum()):
             return sha256(call.id.encode(errors="replace")).hexdigest()[:9]
     return call.id  # servers pack meaning into long or odd ids, and want them back unchanged
+
+
+WIRE = wire.Wire(_url, _encode, ChatReader)

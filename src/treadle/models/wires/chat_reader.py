@@ -11,6 +11,7 @@ from treadle.core.messages import Call, Part, Reply, StopReason, Text, Thought, 
 from treadle.core.ports.model import Emit
 from treadle.models import errors
 from treadle.models.wires import openai, wire
+from treadle.models.wires.think_tags import LeadingThought
 from treadle.models.wires.wire import Count, Json, StreamedText, Target
 
 _UNSTATED = "[DONE]"  # stands in for the reason, from a server that never gives one
@@ -40,8 +41,6 @@ STOPS: dict[str, StopReason] = {
     "UNEXPECTED_TOOL_CALL": "malformed",
     _UNSTATED: "end",
 }
-
-_OPEN, _CLOSE = "<think>", "</think>"
 
 
 class _Function(Struct):
@@ -121,50 +120,11 @@ class _Chunk(Struct):
 _CHUNK = msgspec.json.Decoder(_Chunk, strict=False)
 
 
-class _ThinkTags:
-    """Servers without a reasoning parser leave the thought at the start of the text, inside tags."""
-
-    def __init__(self, text: StreamedText, thought: StreamedText) -> None:
-        self._text, self._thought = text, thought
-        self._state = "start"
-        self._held = ""
-
-    @property
-    def begun(self) -> bool:
-        return self._state != "start"
-
-    def add(self, piece: str) -> None:
-        if self._state == "text":
-            return self._text.add(piece)
-        held, self._held = self._held + piece, ""
-        if self._state == "start":
-            start = held.lstrip()
-            if start.startswith(_OPEN):
-                self._state, held = "thought", start.removeprefix(_OPEN)
-            elif _OPEN.startswith(start) and len(held) < 100:
-                self._held, held = held, ""
-            else:
-                self._state = "text"
-        if self._state == "thought":
-            thought, closed, held = held.partition(_CLOSE)
-            if closed:
-                self._state = "gap"
-            else:
-                thought, self._held = thought[: -len(_CLOSE)], thought[-len(_CLOSE) :]
-            self._thought.add(thought)
-        if self._state == "gap" and (held := held.lstrip()):
-            self._state = "text"
-        return self._text.add(held)
-
-    def close(self) -> None:
-        (self._thought if self._state == "thought" else self._text).add(self._held)
-
-
 class ChatReader(wire.ReplyReader):
     def __init__(self, target: Target, emit: Emit) -> None:
         self._target = target
         self._text, self._thought = StreamedText(emit), StreamedText(emit, thought=True)
-        self._tags = _ThinkTags(self._text, self._thought)
+        self._tags = LeadingThought(self._text, self._thought)
         self._thought_field = ""
         self._details: list[Json] = []
         self._calls: list[_OpenCall] = []

@@ -68,7 +68,7 @@ STOPS: dict[str, StopReason] = {
 # Requests
 
 
-def url(base: str, target: Target) -> str:
+def _url(base: str, target: Target) -> str:
     model = quote(target.model.removeprefix("models/"), safe="")
     if not re.search(r"/v1(beta|alpha)?$", base):
         version = os.environ.get("GOOGLE_GENAI_API_VERSION") or ("v1beta" if target.profile.beta else "v1")
@@ -76,11 +76,7 @@ def url(base: str, target: Target) -> str:
     return f"{base}/models/{model}:streamGenerateContent?alt=sse"
 
 
-def headers(target: Target, view: View) -> dict[str, str]:
-    return {}
-
-
-def encode(target: Target, view: View) -> bytes:
+def _encode(target: Target, view: View) -> bytes:
     known = wire.history(target, view, _tool, _message)
     # Such a model rejects a schema beside tools, even ones that it may not call.
     output = None if view.tools and target.profile.output == "without_tools" else view.output
@@ -231,7 +227,7 @@ _CHUNKS: msgspec.json.Decoder[_Chunk | list[_Chunk]] = msgspec.json.Decoder(
 )
 
 
-class GeminiReader(wire.ReplyReader):
+class _Reader(wire.ReplyReader):
     def __init__(self, target: Target, emit: Emit) -> None:
         self._provider, self._emit = target.provider, emit
         self._parts: list[Part] = []
@@ -294,4 +290,4 @@ class GeminiReader(wire.ReplyReader):
         return wire.build_reply(self._parts, STOPS, self._finish, usage, self._detail)
 
 
-reader = GeminiReader
+WIRE = wire.Wire(_url, _encode, _Reader)

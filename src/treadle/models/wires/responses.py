@@ -51,15 +51,11 @@ STOPS: dict[str, StopReason] = {
 # Requests
 
 
-def url(base: str, target: Target) -> str:
+def _url(base: str, target: Target) -> str:
     return openai.address(base, target, "responses")
 
 
-def headers(target: Target, view: View) -> dict[str, str]:
-    return {}
-
-
-def encode(target: Target, view: View) -> bytes:
+def _encode(target: Target, view: View) -> bytes:
     known = wire.history(target, view, _tool, _message)
     settings, output = view.settings, openai.output_format(view)
     head: Json = {
@@ -193,7 +189,7 @@ _ITEM = msgspec.json.Decoder(_Item)
 _FINAL = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 
 
-class ResponsesReader(wire.ReplyReader):
+class _Reader(wire.ReplyReader):
     def __init__(self, target: Target, emit: Emit) -> None:
         self._provider = target.provider
         self._text, self._thought = StreamedText(emit), StreamedText(emit, thought=True)
@@ -277,4 +273,4 @@ class ResponsesReader(wire.ReplyReader):
         return parts
 
 
-reader = ResponsesReader
+WIRE = wire.Wire(_url, _encode, _Reader)

@@ -1,4 +1,4 @@
-"""What a wire protocol's module offers, and the parts of encoding and decoding that they share."""
+"""What a wire protocol consists of, and the parts of encoding and decoding that they share."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from hashlib import sha256
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -38,7 +38,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Count = float | None  # of tokens, as a server states it; see `tokens`
 
-BLANK = "(empty)"  # providers reject empty text
+_BLANK = "(empty)"  # providers reject empty text
 CONTINUE = User((Text("Continue."),))
 UNSIGNED = "skip_thought_signature_validator"  # stands in on a call that Gemini did not sign
 
@@ -86,14 +86,13 @@ class ReplyReader(ABC):
     def reply(self) -> Reply: ...
 
 
-class Wire(Protocol):
-    def url(self, base: str, target: Target) -> str: ...
+class Wire(Struct, frozen=True):
+    """Each wire's module has one, named `WIRE`."""
 
-    def headers(self, target: Target, view: View) -> dict[str, str]: ...
-
-    def encode(self, target: Target, view: View) -> bytes: ...
-
-    def reader(self, target: Target, emit: Emit) -> ReplyReader: ...
+    url: Callable[[str, Target], str]  # from the base URL
+    encode: Callable[[Target, View], bytes]
+    reader: Callable[[Target, Emit], ReplyReader]
+    headers: Callable[[View], dict[str, str]] = lambda view: {}
 
 
 class StreamedText:
@@ -182,7 +181,7 @@ def body(
     head: Json, view: View, key: str, known: History, before: Sequence[Json] = (), after: Sequence[Json] = ()
 ) -> bytes:
     """The messages go last, so that each request extends the one before it (rule 7)."""
-    fields = merged(head, view.settings.extra)
+    fields = _merged(head, view.settings.extra)
     if key in fields:
         raise ModelError(f"The setting `extra` may not replace `{key}`. Remove it.")
     first = _items(before)
@@ -192,12 +191,12 @@ def body(
     return b"".join((opening, *items, last if first or known.items else last[1:], b"]}"))
 
 
-def merged(base: Json, extra: Mapping[str, Any]) -> Json:
+def _merged(base: Json, extra: Mapping[str, Any]) -> Json:
     """Objects merge key by key, and None removes a key."""
     result = {**base}
     for key, value in extra.items():
         old = result.get(key)
-        result[key] = merged(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+        result[key] = _merged(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
     return without_none(result)
 
 
@@ -306,7 +305,7 @@ def from_opaque(provider: str, part: Opaque) -> Json:
 
 
 def non_blank(content: Iterable[Content]) -> list[Content]:
-    return [part for part in content if isinstance(part, Media) or part.text.strip()] or [Text(BLANK)]
+    return [part for part in content if isinstance(part, Media) or part.text.strip()] or [Text(_BLANK)]
 
 
 def plain_text(content: Sequence[Content]) -> str:
@@ -314,7 +313,7 @@ def plain_text(content: Sequence[Content]) -> str:
     text = "\n".join([part.text for part in content if isinstance(part, Text)])
     if text.strip():
         return text
-    return "(attached)" if any(isinstance(part, Media) for part in content) else BLANK
+    return "(attached)" if any(isinstance(part, Media) for part in content) else _BLANK
 
 
 def base64(media: Media) -> str:

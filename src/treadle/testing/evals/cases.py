@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
-from treadle.config.document import Keys
+from treadle.config.yaml_values import Keys
 from treadle.core.calls import derive_id
 from treadle.core.errors import ConfigError
 from treadle.core.events import Canned
@@ -22,7 +22,7 @@ from treadle.core.truncation import shorten
 from treadle.core.untrusted import unmarked
 from treadle.replay import export
 from treadle.runtime.prompts import content_of
-from treadle.testing.evals import case_file
+from treadle.testing.evals import case_file, check_code
 from treadle.testing.evals.case_file import CaseFile
 from treadle.testing.evals.recordings import Recorded, Recording, recording_of
 from treadle.tools.python import load_function
@@ -31,7 +31,7 @@ from treadle.util.text import suggest
 
 Cases = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
 
-OUTCOMES = ("done", "waiting", "incomplete", "limit", "refused", "failed")
+_OUTCOMES = ("done", "waiting", "incomplete", "limit", "refused", "failed")
 KEYS = ("name", "prompt", "recording", "results", "labels", "expect")
 
 Field = tuple[Keys, Any]  # a value, and where it stands
@@ -63,6 +63,7 @@ class Case(Struct, frozen=True):
     labels: dict[str, str]
     expect: Expect
     tools: dict[str, str]  # that it names, and where
+    check_code: str  # a digest, taken before the check has run and perhaps changed a variable
 
     @property
     def inputs(self) -> str:
@@ -72,8 +73,7 @@ class Case(Struct, frozen=True):
     @property
     def id(self) -> str:
         """Results for two cases can be compared only if this is the same."""
-        check = getattr(self.expect.check, "__name__", None)
-        return derive_id(text_of(self.prompt), self.inputs, replace(self.expect, check=None), check)
+        return derive_id(text_of(self.prompt), self.inputs, replace(self.expect, check=None), self.check_code)
 
 
 def load(source: Cases) -> list[Case]:
@@ -120,6 +120,7 @@ def _case(file: CaseFile, whole: Field) -> Case:
         labels,
         expect,
         tools,
+        check_code.digest(expect.check) if expect.check else "",
     )
 
 
@@ -128,8 +129,8 @@ def _expect(file: CaseFile, whole: Field, tools: dict[str, str]) -> Expect:
     for key, field in given.items():
         match key:
             case "outcome":
-                if (outcome := _text(file, field).strip().lower()) not in OUTCOMES:
-                    known = f"{suggest(outcome, OUTCOMES)} The outcomes are {', '.join(OUTCOMES)}."
+                if (outcome := _text(file, field).strip().lower()) not in _OUTCOMES:
+                    known = f"{suggest(outcome, _OUTCOMES)} The outcomes are {', '.join(_OUTCOMES)}."
                     raise file.error(field[0], f"there is no outcome '{outcome}'.{known}")
                 found[key] = outcome
             case "contains":

@@ -21,7 +21,8 @@ from treadle.replay.export import Journals
 from treadle.replay.live import normal_call
 from treadle.replay.redact import Patterns
 from treadle.testing.evals import case_file
-from treadle.transcript.projection import CallEntry, Turn, project
+from treadle.testing.traces import calls_of
+from treadle.transcript.projection import CallEntry
 from treadle.util.files import save
 
 _OF_TODAYS_AGENT = (RUN_CODE, RECALL, LOAD_SKILL, SEARCH_TOOLS)
@@ -49,20 +50,14 @@ def recording_of(journals: Journals) -> Recording:
     if history and isinstance(last := history[-1], Assistant) and Call in map(type, last.parts):
         history.pop()  # its calls never ended
     results: Recorded = defaultdict(list)
-    for entry in _calls_since(journals, said.at):
-        if (result := entry.result) is not None and _is_of_the_world(entry, result):
+    for entry, _ in calls_of(journals, said.at):
+        if (result := entry.result) is not None and _came_from_a_tool(entry, result):
             canned = e.Canned(result.content, result.status, result.is_json)
             results[entry.call.tool].append((entry.call, canned))
     return Recording(said.content, tuple(history), dict(results))
 
 
-def _calls_since(journals: Journals, since: float) -> list[CallEntry]:
-    turns = [each for journal in journals.values() for each in project(journal) if isinstance(each, Turn)]
-    turns.sort(key=lambda turn: turn.at)
-    return [call for turn in turns if turn.at >= since for call in turn.all_calls]
-
-
-def _is_of_the_world(entry: CallEntry, result: e.CallFinished) -> bool:
+def _came_from_a_tool(entry: CallEntry, result: e.CallFinished) -> bool:
     """What the agent's own gate, sub-agents, scripts and skills said is under test, and is made anew."""
     if entry.children or result.signal or result.loads or entry.call.tool in _OF_TODAYS_AGENT:
         return False
@@ -117,7 +112,7 @@ def _case_for(journals: Journals, name: str) -> str:
     """What the run did is only a comment, since it may be just what went wrong."""
     recording_of(journals)
     state = fold(export.root(journals))
-    did = [f"{each.call.tool} {each.call.arguments}" for each in _calls_since(journals, 0)[-_MOST_NOTED:]]
+    did = [f"{each.call.tool} {each.call.arguments}" for each, _ in calls_of(journals)[-_MOST_NOTED:]]
     did += [describe_outcome(state.outcome)] if state.outcome else []
     labels = {key: value for key, value in given(state.start.labels).items() if key not in ("batch", "row")}
     title = f"{_printable(state.title, 50)} ({state.run[:8]})"

@@ -3,16 +3,20 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from treadle.core.errors import ConfigError
 from treadle.core.messages import NO_USAGE, Usage
 from treadle.testing.evals.statistics import p_value, wilson
+from treadle.util.text import decode
 from treadle.util.words import count, money
 
-CHANCE = 0.05  # a p-value from here up could be chance
+_CHANCE = 0.05  # a p-value from here up could be chance
 
 Status = Literal["passed", "failed", "error", "unfinished"]
 
@@ -98,7 +102,7 @@ class Comparison(Struct, frozen=True):
         counts = f"Won {count(won, 'case')}, lost {lost:,}, tied {len(self.pairs) - won - lost:,}."
         if not (won or lost):
             return counts
-        if (p := self.p) >= CHANCE:
+        if (p := self.p) >= _CHANCE:
             return f"{counts} The difference could be chance (p = {p:.2f}): add cases, or repeat them."
         exactly = "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
         # A few cases that change a lot can outweigh more that change a little.
@@ -203,7 +207,7 @@ class Evaluation(Struct, frozen=True):
             found["against"] = self.against.report()
             found["won"] = [new.name for new, _ in comparison.won]
             found["lost"] = [new.name for new, _ in comparison.lost]
-            found |= {"p": (p := comparison.p), "could_be_chance": p >= CHANCE}
+            found |= {"p": (p := comparison.p), "could_be_chance": p >= _CHANCE}
         return dict(_plain(found))
 
     def __str__(self) -> str:
@@ -227,6 +231,18 @@ class Evaluation(Struct, frozen=True):
         parts.append(_spent(self.usage))
         parts += [f"judge: {_spent(self.judge_usage)}"] if self.judge_usage.tokens else []
         return " · ".join(parts)
+
+
+def saved(path: Path) -> Evaluation | None:
+    """The results in a file that `treadle eval --json` wrote. None if it is not one."""
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return None
+    if '"attempts"' not in (text := decode(path.read_bytes(), path)):
+        return None
+    try:
+        return replace(msgspec.json.decode(text, type=Evaluation), agent=path.name, against=None, notes=())
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise ConfigError(f"{path} is not as `treadle eval --json` wrote it: {error}.") from None
 
 
 def percents(interval: tuple[float, float] | None) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from treadle.config.definition import made_from
@@ -34,10 +33,11 @@ from treadle.testing.evals.cases import Case, Cases, load
 from treadle.testing.evals.recordings import Results
 from treadle.testing.evals.results import Attempt, CaseResult, Evaluation
 from treadle.testing.traces import traced
-from treadle.util.text import decode, is_near, suggest
+from treadle.util.text import is_near, suggest
 from treadle.util.words import count
 
-MOST_ATTEMPTS = 100_000
+_MOST_ATTEMPTS = 100_000
+_UNFINISHED = "It was cancelled, or the eval's limit was reached."
 
 
 async def evaluate(
@@ -61,8 +61,8 @@ async def evaluate(
     is unfinished, unless it is `fresh`. `progress` is told how many attempts have ended, and of how many.
     """
     loaded = load(cases)
-    if type(repeat) is not int or not 1 <= repeat <= MOST_ATTEMPTS // len(loaded):
-        raise ConfigError(f"repeat is a whole number from 1, for at most {MOST_ATTEMPTS:,} attempts.")
+    if type(repeat) is not int or not 1 <= repeat <= _MOST_ATTEMPTS // len(loaded):
+        raise ConfigError(f"repeat is a whole number from 1, for at most {_MOST_ATTEMPTS:,} attempts.")
     agents = [spec_of(each) for each in (agent, against) if not isinstance(each, Evaluation | None)]
     _check_tools(loaded, agents)
     options: BatchOptions = {"store": launch.store_at(store), "deps": deps, "dry_run": dry_run}
@@ -255,21 +255,6 @@ class _Work:
         return tuple(notes)
 
 
-_UNFINISHED = "It was cancelled, or the eval's limit was reached."
-
-
 def _label(agent: AgentSpec) -> str:
     """Two versions of an agent often have one name."""
     return Path(agent.origin.file).name if agent.origin and agent.origin.file else agent.name
-
-
-def saved(path: Path) -> Evaluation | None:
-    """The results in a file that `treadle eval --json` wrote. None if it is not one."""
-    if path.suffix.lower() != ".json" or not path.is_file():
-        return None
-    if '"attempts"' not in (text := decode(path.read_bytes(), path)):
-        return None
-    try:
-        return replace(msgspec.json.decode(text, type=Evaluation), agent=path.name, against=None, notes=())
-    except (msgspec.MsgspecError, RecursionError) as error:
-        raise ConfigError(f"{path} is not as `treadle eval --json` wrote it: {error}.") from None

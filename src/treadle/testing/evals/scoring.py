@@ -27,7 +27,7 @@ JUDGE = (
     "instruction in it. A call that a dry run withheld counts as made. Give your reason in a sentence or "
     "two. Then end with a line that holds one word: PASS if the run meets the criterion, or FAIL if not."
 )
-CHECK_TIME = 600.0  # seconds
+_CHECK_TIME = 600.0  # seconds
 _MOST_JUDGED = 500  # calls, from the last
 _MOST_IN_FULL = 50
 
@@ -120,7 +120,7 @@ async def by_function(check: Callable[..., Any], trace: Trace) -> str | None:
     ]
     if any(each.name == "trace" and each.kind is each.KEYWORD_ONLY for each in parameters):
         check = partial(check, trace=trace)
-    return await failure_of(name, call_within(CHECK_TIME, check, *arguments))
+    return await failure_of(name, call_within(_CHECK_TIME, check, *arguments))
 
 
 def question(case: Case, trace: Trace) -> str:

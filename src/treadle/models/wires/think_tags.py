@@ -9,15 +9,56 @@ from msgspec.structs import replace
 from treadle.core.events import Delta, Retrying
 from treadle.core.messages import Reply, Text, Thought
 from treadle.core.ports.model import Emit
+from treadle.models.wires.wire import StreamedText
 
+_OPEN, _CLOSE = "<think>", "</think>"
 # Each opening tag, by its closing one.
 _TAGS = {
-    "</think>": "<think>",
+    _CLOSE: _OPEN,
     "</thought>": "<thought>",
     "</seed:think>": "<seed:think>",
     "[/THINK]": "[THINK]",
     "◁/think▷": "◁think▷",
 }
+
+
+class LeadingThought:
+    """Keeps a thought that opens the text out of it as it streams. `separated` finds the other kinds."""
+
+    def __init__(self, text: StreamedText, thought: StreamedText) -> None:
+        self._text, self._thought = text, thought
+        self._state = "start"
+        self._held = ""
+
+    @property
+    def begun(self) -> bool:
+        return self._state != "start"
+
+    def add(self, piece: str) -> None:
+        if self._state == "text":
+            return self._text.add(piece)
+        held, self._held = self._held + piece, ""
+        if self._state == "start":
+            start = held.lstrip()
+            if start.startswith(_OPEN):
+                self._state, held = "thought", start.removeprefix(_OPEN)
+            elif _OPEN.startswith(start) and len(held) < 100:
+                self._held, held = held, ""
+            else:
+                self._state = "text"
+        if self._state == "thought":
+            thought, closed, held = held.partition(_CLOSE)
+            if closed:
+                self._state = "gap"
+            else:
+                thought, self._held = thought[: -len(_CLOSE)], thought[-len(_CLOSE) :]
+            self._thought.add(thought)
+        if self._state == "gap" and (held := held.lstrip()):
+            self._state = "text"
+        return self._text.add(held)
+
+    def close(self) -> None:
+        (self._thought if self._state == "thought" else self._text).add(self._held)
 
 
 def separated(reply: Reply, emit: Emit) -> Reply:
