@@ -17,13 +17,18 @@ def fill_postgres(url, store):
     with closing(sqlite3.connect(store)) as source, psycopg.connect(url) as target:
         target.execute(schema.read_text())
         for (table,) in source.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
-            for row in source.execute(f"SELECT * FROM {table}"):
-                target.execute(f"INSERT INTO treadle.{table} VALUES ({', '.join(['%s'] * len(row))})", row)
+            if rows := source.execute(f"SELECT * FROM {table}").fetchall():
+                places = ", ".join(["%s"] * len(rows[0]))
+                target.cursor().executemany(f"INSERT INTO treadle.{table} VALUES ({places})", rows)
+        target.execute("UPDATE treadle.runs SET token = NULL")  # a lease means nothing in another store
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
-def open_copy(request, tmp_path):
-    """`open_copy(path)` gives the `Runs` of a copy of a released store, in each kind of database."""
+def open_copy(request, tmp_path, monkeypatch):
+    """`open_copy(path)` gives the `Runs` of a copy of a released store, in each kind of database.
+
+    It also becomes the default store.
+    """
     url = request.getfixturevalue("postgres_url") if request.param == "postgresql" else None
     opened = []
 
@@ -34,7 +39,8 @@ def open_copy(request, tmp_path):
         if read_only:
             Path(copy).chmod(0o400)
         options = "?options=-c%20default_transaction_read_only%3Don" if read_only else ""
-        opened.append(Runs(url + options if url else copy))
+        monkeypatch.setenv("TREADLE_STORE", url + options if url else copy)
+        opened.append(Runs())
         return opened[-1]
 
     yield open_copy

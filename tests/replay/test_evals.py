@@ -6,7 +6,7 @@ import pytest
 from support.wire import Wire, call, calls, error, say
 
 from treadle import Agent, ConfigError, Limits, Runs, export, tool
-from treadle.testing import ScriptedModel, assert_passes, evaluate, replay
+from treadle.testing import ScriptedModel, Trace, assert_passes, evaluate, replay
 from treadle.testing.evals.results import Attempt, CaseResult, Evaluation, percents
 from treadle.testing.evals.statistics import p_value, wilson
 
@@ -231,5 +231,10 @@ async def test_an_answer_of_a_pydantic_type_is_held_against_the_expected_one():
     class Total(pydantic.BaseModel):
         euros: int
 
-    cases = [{"prompt": "Add.", "expect": {"output": {"euros": 3}, "contains": "euros"}}]
-    assert (await evaluate(cases, Agent(ScriptedModel('{"euros": 3}'), output=Total))).passed == 1
+    cases = [{"prompt": "Add.", "expect": {"output": {"euros": 3}, "judge": "It is right."}}]
+    model = ScriptedModel('{"euros": 3}', "PASS", '{"euros": 4}')
+    agent = Agent(model, output=Total)
+    assert (await evaluate(cases, agent)).passed == 1
+    assert '"euros": 3' in model.views[1].messages[0].content[0].text
+    with pytest.raises(AssertionError, match='"euros": 4'):
+        Trace.of(await agent.run("Add.")).assert_done(Total(euros=3))

@@ -16,6 +16,7 @@ from treadle.core.outcomes import VERBS, Decision, Request
 from treadle.runtime.checks import json_in
 from treadle.runtime.context import Ask, TreeContext
 from treadle.tools.validation import DanglingReference, validator_for
+from treadle.util import words
 from treadle.util.text import suggest
 
 _OF_EACH_ARGUMENT = ("$schema", "$defs", "definitions", "properties")  # the keywords of a schema
@@ -117,12 +118,7 @@ def _validate(schema: dict[str, Any], value: object) -> None:
 
 
 def _encoded(value: object) -> bytes:
-    def plain(other: Any) -> Any:
-        if not hasattr(other, "model_dump"):
-            raise TypeError(f"{type(other).__name__} has no JSON form")
-        return other.model_dump(mode="json", by_alias=True)
-
     try:
-        return msgspec.json.encode(value, enc_hook=plain)
+        return msgspec.json.encode(value, enc_hook=words.model_as_data)
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ConfigError(f"An edit must be JSON: {error}.") from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from typing import Any
 
 import msgspec
 
@@ -60,7 +61,16 @@ def closed(closure: Closure) -> str:
 
 def pretty(value: object) -> str:
     """Text as it is, and anything else as indented JSON."""
-    return value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value)).decode()
+    if isinstance(value, str):
+        return value
+    return msgspec.json.format(msgspec.json.encode(value, enc_hook=model_as_data)).decode()
+
+
+def model_as_data(value: Any) -> Any:
+    """An `enc_hook` for msgspec, which knows every other kind of typed answer, but not pydantic's."""
+    if not hasattr(value, "model_dump"):
+        raise TypeError(f"{type(value).__name__} has no JSON form")
+    return value.model_dump(mode="json", by_alias=True)
 
 
 def attachment(file: Attachment) -> str:

@@ -38,7 +38,7 @@ def by_value(expect: Expect, trace: Trace) -> Iterator[str]:
         found = shorten(describe_outcome(outcome), 300) if outcome else "none"
         yield f"Expected the outcome {expect.outcome}, and got {found}"
     elif isinstance(outcome, Done):
-        yield from _of_answer(expect, msgspec.to_builtins(outcome.output))
+        yield from _of_answer(expect, msgspec.to_builtins(outcome.output, enc_hook=words.model_as_data))
     for wanted in _missing(expect.calls, made):
         near = [call for call in trace.calls if call.tool == wanted.tool] or made
         instead = shorten("; ".join(map(str, near)), 400) or "no call"

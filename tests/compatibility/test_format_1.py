@@ -1,6 +1,6 @@
-"""A store and an export of each released format stay here for good.
+"""The store and the export of format 1 stay here for good.
 
-Each store holds a finished run, with a sub-agent, an approval and a compaction, and a run that is waiting.
+The store holds a finished run, with a sub-agent, an approval and a compaction, and a run that is waiting.
 The export is of the finished one.
 """
 
@@ -16,15 +16,13 @@ from treadle.replay.export import read
 from treadle.testing import replay
 
 HERE = Path(__file__).parent
-every_format = pytest.mark.parametrize("number", [int(store.stem) for store in HERE.glob("*.store")])
 
 
 @pytest.fixture
-def runs(number, open_copy):
-    return open_copy(HERE / f"{number}.store")
+def runs(open_copy):
+    return open_copy(HERE / "1.store")
 
 
-@every_format
 async def test_a_store_opens_whole_and_can_be_rebuilt(runs):
     for _ in range(2):
         waiting, done = await runs.list()
@@ -35,10 +33,9 @@ async def test_a_store_opens_whole_and_can_be_rebuilt(runs):
         assert await runs.rebuild() == 3
 
 
-@every_format
 @pytest.mark.parametrize("read_only", [False, True])
-async def test_a_store_is_listed_and_searched_even_if_it_cannot_be_migrated(number, open_copy, read_only):
-    runs = open_copy(HERE / f"{number}.store", read_only)
+async def test_a_store_is_listed_and_searched_even_if_it_cannot_be_migrated(open_copy, read_only):
+    runs = open_copy(HERE / "1.store", read_only)
     waiting, done = await runs.list()
     assert len(await runs.inbox()) == 1
     assert [await runs.list(labels={"team": team}) for team in ("sums", "sum")] == [[done], []]
@@ -50,7 +47,6 @@ async def test_a_store_is_listed_and_searched_even_if_it_cannot_be_migrated(numb
             await runs.store.update_index()
 
 
-@every_format
 async def test_a_run_that_was_left_waiting_goes_on(runs, use_wire):
     def send(to: str) -> str:
         """Send it."""
@@ -63,7 +59,6 @@ async def test_a_run_that_was_left_waiting_goes_on(runs, use_wire):
     assert outcome.output == "Sent to the office."
 
 
-@every_format
 async def test_a_finished_run_goes_on_with_a_new_message(runs, use_wire):
     use_wire(Wire(lambda seen: "\n".join(seen.said)))
     before = await runs.events("finished")
@@ -72,11 +67,10 @@ async def test_a_finished_run_goes_on_with_a_new_message(runs, use_wire):
     assert (await runs.events("finished"))[: len(before)] == before
 
 
-@every_format
-async def test_an_export_reads_as_its_store_does_and_replays(runs, number):
-    exported, stored = read(HERE / f"{number}.jsonl"), await runs.store.journals("finished")
+async def test_an_export_reads_as_its_store_does_and_replays(runs):
+    exported, stored = read(HERE / "1.jsonl"), await runs.store.journals("finished")
     assert [summarise(fold(each)) for each in exported.values()] == [
         summarise(fold(each)) for each in stored.values()
     ]
-    report = await replay(HERE / f"{number}.jsonl")
+    report = await replay(HERE / "1.jsonl")
     assert (report.difference, report.turns) == (None, 8)
