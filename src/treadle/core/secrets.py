@@ -100,7 +100,7 @@ class Scrubber:
 
     def unfinished(self, text: str) -> int:
         """How many characters at the end of a text may be the start of a secret that goes on after it."""
-        return max((overlap(text, secret[:-1]) for secret in self.secrets), default=0)
+        return max([overlap(text, secret[:-1]) for secret in self.secrets if secret[0] in text], default=0)
 
     def _masked(self, text: str) -> str:
         for secret in self.secrets:

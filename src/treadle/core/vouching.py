@@ -3,7 +3,6 @@
 Everything here errs towards finding an address, and away from finding that a value was named.
 """
 
-import html
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -86,6 +85,8 @@ def _is_address(word: str) -> bool:
 
 
 def _decoded(text: str) -> str:
+    import html  # its tables take half a megabyte
+
     text = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), unquote(html.unescape(text)))
     if "=" in text:  # a browser leaves tabs and line breaks out of a link
         text = _ATTRIBUTE.sub(lambda found: re.sub(r"[\t\r\n]", "", found[0]), text)

@@ -157,11 +157,13 @@ class ActiveRun:
             *(each.meter for each in self.lineage()),
             *filter(None, [await self._daily(), await self.root._batch()]),
         ]
-        async with spending.reserved(
-            meters, self.state.start.agent, estimate, settings.max_tokens, self.journal.emit
-        ) as reservation:
+        name, most = self.state.start.agent, settings.max_tokens
+        reservation = await spending.reserve(meters, name, estimate, most, self.journal.emit)
+        try:
             reservation.spent = await self._spent()
             yield reservation
+        finally:
+            reservation.release()
 
     async def _daily(self) -> Meter | None:
         daily = self.tree.daily

@@ -55,7 +55,7 @@ class CallContext:
         # A sub-agent watches the clock itself, so that it stops with an outcome.
         limits = () if is_own(self._spec, DISPATCH) else (effects.timeout(call), run.time_left())
         self._seconds = min([limit for limit in limits if limit is not None], default=None)
-        self._deadline = Deadline(self._seconds, self._leave)
+        self._deadline: Deadline  # each attempt has its own
         self._pauses = 0
         self._remaining: float | None = None  # of its time, while it is paused
         self._task = asyncio.current_task(self._loop)

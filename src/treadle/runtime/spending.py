@@ -3,8 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from treadle.core.events import Progress
@@ -22,10 +22,15 @@ _PAGE = 500  # of a batch's runs, read at once
 @dataclass(eq=False)
 class Reservation:
     agent: str
+    meters: Sequence["Meter"]
     estimate: Usage  # with no cost, if the model gives its price only with its reply
     wide: Usage  # the same with room to spare, until a reply shows how good this agent's estimates are
     spent: str | None = None  # the limit that forbids the request after all
     used: Usage | None = None  # set by whoever gets the reply
+
+    def release(self) -> None:
+        for meter in self.meters:
+            meter.remove(self)
 
 
 class Meter:
@@ -127,11 +132,10 @@ async def budget_of_row(store: Store, root: State) -> SharedBudget | None:
     return shared
 
 
-@asynccontextmanager
-async def reserved(
+async def reserve(
     meters: Sequence[Meter], agent: str, estimate: Callable[[int], Usage], most: int | None, emit: Emit
-) -> AsyncIterator[Reservation]:
-    """Wait until the requests in flight leave room under every limit. Record what is used before leaving.
+) -> Reservation:
+    """Wait until the requests in flight leave room under every limit. Record what is used, then release it.
 
     `estimate` is given the length of a reply, and `most` is the agent's `max_tokens`.
     """
@@ -140,14 +144,10 @@ async def reserved(
         emit(Progress("Waiting for room in the budget. With a lower max_tokens, more requests fit at once"))
     while full := next(filter(Meter.is_full, meters), None):
         await full.wait()
-    reservation = Reservation(agent, NO_USAGE, NO_USAGE)
+    reservation = Reservation(agent, meters, NO_USAGE, NO_USAGE)
     if meters:
         most = most or ASSUMED_REPLY
         reservation.estimate, reservation.wide = estimate(most), estimate(max(most, ASSUMED_REPLY))
     for meter in meters:
         meter.add(reservation)
-    try:
-        yield reservation
-    finally:
-        for meter in meters:
-            meter.remove(reservation)
+    return reservation

@@ -141,6 +141,7 @@ class Deadline:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         task, self._task = self._task, None
+        del self._overdue  # or this and its owner would be a cycle, which only the garbage collector frees
         if self._timer is not None:
             self._timer.cancel()
         if self.expired and task is not None and not task.uncancel() and kind is asyncio.CancelledError:
