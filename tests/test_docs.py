@@ -7,8 +7,11 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
+from datetime import datetime
 from pathlib import Path
 from xml.etree import ElementTree
+from zoneinfo import ZoneInfo
 
 import click
 import pytest
@@ -82,6 +85,9 @@ def test_the_tutorial():
 
 
 def test_the_guide_to_a_scheduled_job():
+    while datetime.now(ZoneInfo("Europe/Berlin")).strftime("%H:%M") == "06:59":
+        time.sleep(1)  # or the schedule would start a second run
+
     def model(seen):
         if not seen.results:
             return call("sales_by_region")
@@ -95,6 +101,8 @@ def test_the_guide_to_a_scheduled_job():
 
 
 def test_the_guide_to_an_app():
+    need(shutil.which("curl"), "curl")
+
     def model(seen):
         if seen.turn == 1:
             return call("my_orders")

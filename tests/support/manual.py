@@ -84,12 +84,12 @@ class Terminal:
     """One shell for a whole page, so that its variables and background commands last."""
 
     def __init__(self, page):
-        ports = re.findall(r"--port (\d+)", page.read_text("utf-8"))
-        self._ports = {port: _free_port() for port in ports}
+        self._stack = contextlib.ExitStack()
+        self._ports = {port: self._free_port() for port in re.findall(r"--port (\d+)", page.read_text("utf-8"))}
         self._ids = {}  # for each id that the page shows, the one that was printed
 
     def __enter__(self):
-        self._scratch = tempfile.TemporaryDirectory()
+        self._scratch = self._stack.enter_context(tempfile.TemporaryDirectory())
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         self._bash = subprocess.Popen(
             ["bash"],
@@ -105,7 +105,7 @@ class Terminal:
     def __exit__(self, *_):
         os.killpg(self._bash.pid, signal.SIGKILL)
         self._bash.wait()
-        self._scratch.cleanup()
+        self._stack.close()
 
     def run(self, block, shown):
         wanted = int(block.note.removeprefix("exits ")) if block.note.startswith("exits ") else 0
@@ -129,8 +129,15 @@ class Terminal:
             self._ids |= zip(re.findall(ID, shown), found.groups(), strict=True)
         return bool(found)
 
+    def _free_port(self):
+        """It stays bound, so that no other test is given it. It does not listen, so a server still can."""
+        held = self._stack.enter_context(socket.socket())
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        return str(held.getsockname()[1])
+
     def _type(self, code):
-        folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
         (folder / "typed").write_text(_replaced(code, self._ports | self._ids), "utf-8")
         line = f"status=0; . {folder}/typed </dev/null >{folder}/printed 2>&1; echo $status"
         print(line, file=self._bash.stdin, flush=True)
@@ -139,11 +146,6 @@ class Terminal:
 
 def _replaced(text, words):
     return re.sub(r"\w+", lambda word: words.get(word[0], word[0]), text)
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
 
 
 if __name__ == "__main__":
