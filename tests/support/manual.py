@@ -85,7 +85,9 @@ class Terminal:
 
     def __init__(self, page):
         self._stack = contextlib.ExitStack()
-        self._ports = {port: self._free_port() for port in re.findall(r"--port (\d+)", page.read_text("utf-8"))}
+        self._ports = {
+            port: self._free_port() for port in re.findall(r"--port (\d+)", page.read_text("utf-8"))
+        }
         self._ids = {}  # for each id that the page shows, the one that was printed
 
     def __enter__(self):
