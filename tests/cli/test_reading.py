@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from support.command import treadle
 from support.wire import MODELS, call, error, say
 
-from treadle.cli.terminal.styled import block, dim, folded, render, safe
+from treadle.cli.terminal.styled import block, dim, folded, render
+from treadle.util.words import safe
 
 
 def run(*args):

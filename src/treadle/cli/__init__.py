@@ -12,57 +12,72 @@ import click
 from treadle.cli.terminal import output
 from treadle.core.errors import ConfigError, NotFound, TreadleError
 
-# Each command's "module:function" in `commands`, and its line in `treadle --help`.
-COMMANDS = {
-    "run": ("run:run", "Give an agent a task, and print its answer."),
-    "chat": ("chat:chat", "Talk with an agent."),
-    "resume": ("control:resume", "Go on after a crash, a decision or a raised limit."),
-    "send": ("control:send", "Continue a run that has ended, or steer a live one."),
-    "cancel": ("control:cancel", "Stop a run and its sub-agents."),
-    "runs": ("runs:runs", "List and search runs."),
-    "show": ("show:show", "Show a run's transcript, journal or use of context."),
-    "attachments": ("attachments:attachments", "List or save the files that go with an answer."),
-    "inbox": ("decisions:inbox", "List the requests that wait for a person."),
-    "approve": ("decisions:approve", "Let a call run."),
-    "deny": ("decisions:deny", "Refuse a call or a question."),
-    "answer": ("decisions:answer", "Answer an agent's question."),
-    "review": ("decisions:review", "Approve, reject, retry or escalate an answer."),
-    "export": ("replay:export", "Write a run and its sub-runs to one file."),
-    "replay": ("replay:replay", "Hold today's agent against a recorded run."),
-    "eval": ("eval:evaluate_cases", "Score an agent on cases, or compare two."),
-    "fork": ("replay:fork", "Start a new run from a turn of an old one."),
-    "serve": ("serve:serve", "Run agents unattended: triggers, the API and the console."),
-    "worker": ("serve:worker", "Do a service's work, with no API."),
-    "pause": ("steering:pause", "Have services leave an agent's runs alone."),
-    "unpause": ("steering:unpause", "Let a paused agent's runs go on."),
-    "trigger": ("steering:trigger", "Start an agent's scheduled job now."),
-    "reload": ("steering:reload", "Have services read their agent files again."),
-    "mcp": ("protocols:mcp", "Serve agents as the tools of an MCP server."),
-    "acp": ("protocols:acp", "Serve an agent to an editor."),
-    "init": ("init:init", "Write a small agent to start from."),
-    "check": ("check:check", "Check an agent file, and list its tools."),
-    "delete": ("runs:delete", "Erase runs, with all that they hold."),
-    "prune": ("runs:prune", "Delete old runs."),
-    "copy": ("runs:copy", "Copy the store into another."),
+# The sections of `treadle --help`, with each command's "module:function" in `commands`, and its line.
+_SECTIONS = {
+    "Run an agent": {
+        "init": ("init:init", "Write a small agent to start from."),
+        "check": ("check:check", "Check an agent file, and list its tools."),
+        "run": ("run:run", "Give an agent a task, and print its answer."),
+        "chat": ("chat:chat", "Talk with an agent."),
+        "resume": ("control:resume", "Go on after a crash, a decision or a raised limit."),
+        "send": ("control:send", "Send a message to a run, whether it is live or has ended."),
+        "cancel": ("control:cancel", "Stop a run and its sub-agents."),
+    },
+    "Decide requests": {
+        "inbox": ("decisions:inbox", "List the requests that wait for a person."),
+        "approve": ("decisions:approve", "Let a call run, as it is or edited."),
+        "deny": ("decisions:deny", "Refuse a call or a question."),
+        "answer": ("decisions:answer", "Answer an agent's question."),
+        "review": ("decisions:review", "Approve, reject, send back or escalate an answer."),
+    },
+    "Look at runs": {
+        "runs": ("runs:runs", "List and search runs."),
+        "show": ("show:show", "Show a run's transcript, journal or use of context."),
+        "attachments": ("attachments:attachments", "List or save the files that go with an answer."),
+        "export": ("replay:export", "Write a run and its sub-agents to one file."),
+    },
+    "Test a change": {
+        "replay": ("replay:replay", "Compare the current agent with a recorded run."),
+        "eval": ("eval:evaluate_cases", "Score an agent on cases, or compare two."),
+        "fork": ("replay:fork", "Start a new run from a turn of an old one."),
+    },
+    "Serve agents": {
+        "serve": ("serve:serve", "Run agents unattended: triggers, the API and the console."),
+        "worker": ("serve:worker", "Do a service's work, with no API."),
+        "pause": ("steering:pause", "Stop services from working on an agent's runs."),
+        "unpause": ("steering:unpause", "Let a paused agent's runs go on."),
+        "trigger": ("steering:trigger", "Start an agent's scheduled job now."),
+        "reload": ("steering:reload", "Have services read their agent files again."),
+        "mcp": ("protocols:mcp", "Serve agents as the tools of an MCP server."),
+        "acp": ("protocols:acp", "Serve an agent to an editor."),
+    },
+    "Manage the store": {
+        "delete": ("runs:delete", "Delete runs, with all that they hold."),
+        "prune": ("runs:prune", "Delete old runs."),
+        "copy": ("runs:copy", "Copy the store into another."),
+    },
 }
+COMMANDS = {name: place for section in _SECTIONS.values() for name, (place, _) in section.items()}
 
 INTERRUPTED = 130
-BROKEN_PIPE = 141
+_BROKEN_PIPE = 141
 
 
-class Commands(click.Group):
+class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module, _, function = COMMANDS[cmd_name][0].partition(":")
+        module, _, function = COMMANDS[cmd_name].partition(":")
         return cast(click.Command, getattr(import_module(f"{__name__}.commands.{module}"), function))
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+        width = max(map(len, COMMANDS))
+        for title, section in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), line) for name, (_, line) in section.items()])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """`--store` and `--json` belong to the command, and may stand before it too."""
@@ -104,7 +119,7 @@ def _explained() -> Iterator[None]:
         sys.exit(INTERRUPTED)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes it once more as it exits
-        sys.exit(BROKEN_PIPE)
+        sys.exit(_BROKEN_PIPE)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         if isinstance(error, FileNotFoundError) and not where:  # from os.getcwd
@@ -122,7 +137,9 @@ def _about_text(error: click.UsageError) -> str:
     return ". Put quotes around text of several words." if "extra argument" in error.message else ""
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(package_name="treadle", prog_name="treadle")
 def main() -> None:
     """An agent runtime that is safe to leave unattended.

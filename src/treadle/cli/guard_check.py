@@ -13,7 +13,7 @@ from treadle.core.ports.tool import Tool
 from treadle.core.state import WAIT_FOR_EVENT
 from treadle.runtime.guarding import guards_of
 
-MOST_NAMED = 3  # sources, and effects, in a warning
+_MOST_NAMED = 3  # sources, and effects, in a warning
 
 
 class GuardReport(Struct, frozen=True):
@@ -42,7 +42,7 @@ def examine(agents: Sequence[AgentSpec], tools: Mapping[str, Tool]) -> GuardRepo
     if any(isinstance(each, OnSlack) and "*" in each.users for each in agents[0].service.triggers):
         triggers.append(OnSlack.source)
     events = [name for name in tools if name == WAIT_FOR_EVENT]
-    ways_out = [
+    outward = [
         name for name, each in marks.items() if each.destinations or not (each.read_only or each.local)
     ]
     return GuardReport(
@@ -50,7 +50,7 @@ def examine(agents: Sequence[AgentSpec], tools: Mapping[str, Tool]) -> GuardRepo
         marks | {name: replace(marks[name], untrusted=True) for name in events},
         [name for name, tool in tools.items() if guards and guard.is_exempt(tool.spec, guards)],
         [*triggers, *events, *(name for name, each in marks.items() if each.untrusted)],
-        [name for name in ways_out if not guards and _may_run_unasked(tools[name].spec, agents)],
+        [name for name in outward if not guards and _may_run_unasked(tools[name].spec, agents)],
     )
 
 
@@ -74,5 +74,5 @@ def warnings(team: Sequence[tuple[str, GuardReport]]) -> Iterator[str]:
 
 
 def _some(names: Sequence[str]) -> str:
-    more = len(names) - MOST_NAMED
-    return ", ".join(names[:MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from treadle.tools.mcp import Prompt
     from treadle.tools.mcp.pool import ServerPool
 
-_PROMPT = re.compile(r"/([\w-]+__[\w-]+)(?:\s+(.*))?", re.DOTALL)
+_PROMPT = re.compile(r"/(?=[\w-]+__[\w-])([\w-]++)(?:\s++(.*))?", re.DOTALL)
 
 
 def names_a_prompt(text: str) -> bool:

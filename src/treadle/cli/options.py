@@ -2,24 +2,40 @@
 
 import functools
 import os
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from treadle.cli.terminal import output
 from treadle.core.durations import seconds
 from treadle.core.errors import ConfigError
 from treadle.core.setup import AgentSource, Setup
+from treadle.util import text
 
 if TYPE_CHECKING:
     from treadle.runtime.agent import Agent
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-COUNT = click.IntRange(min=1)
+
+def _whole_number(least: int) -> Callable[[str], int]:
+    """Unlike click's `IntRange`, it adds no formula to the help."""
+
+    def convert(value: str) -> int:
+        with suppress(ValueError):
+            if (number := int(value)) >= least:
+                return number
+        raise click.BadParameter(f"{value!r} is not a whole number from {least}.")
+
+    return convert
+
+
+COUNT = _whole_number(1)
 
 
 def duration(value: str) -> float:
@@ -31,15 +47,16 @@ def duration(value: str) -> float:
 
 def when(value: str) -> float:
     """A date or a time, local unless it says otherwise, or a duration before now."""
-    try:
+    if re.fullmatch(r"\d{10}(\.\d+)?", value):  # seconds since the epoch, as --json writes a time
+        return float(value)
+    with suppress(ValueError, OverflowError, OSError):
         return datetime.fromisoformat(value).timestamp()
-    except (ValueError, OverflowError):
-        try:
+    with suppress(ConfigError):
+        if not re.fullmatch(r"(19|20)\d\d", value.strip()):  # a year, which would be taken for seconds
             return time.time() - seconds(value)
-        except ConfigError:
-            raise click.BadParameter(
-                f"{value!r} is not a time. Write 2026-03-14, 2026-03-14T09:30, or 2d for two days ago."
-            ) from None
+    raise click.BadParameter(
+        f"{value!r} is not a time. Write 2026-03-14, 2026-03-14T09:30, or 2d for two days ago."
+    )
 
 
 def _location(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
@@ -56,6 +73,12 @@ store_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
+dry_run_option = click.option(
+    "--dry-run", is_flag=True, help="Run only read-only calls, and list the others."
+)
+redact_option = click.option(
+    "--redact", multiple=True, metavar="REGEX", help="Hide what this matches. May be repeated."
+)
 attach_option = click.option(
     "--attach",
     multiple=True,
@@ -79,12 +102,17 @@ page_options = together(
     click.option(
         "-n", "--limit", type=COUNT, metavar="N", help="At most this many: 50, or 1000 with --json."
     ),
-    click.option("--offset", type=click.IntRange(min=0), default=0, metavar="N", help="Skip this many."),
+    click.option("--offset", type=_whole_number(0), default=0, metavar="N", help="Skip this many."),
 )
 
 
 def page_size(limit: int | None, as_json: bool) -> int:
     return limit or (1000 if as_json else 50)
+
+
+def tell_if_more(found: Sized, size: int, offset: int) -> None:
+    if len(found) > size:
+        output.tell(f"There are more: add --offset {offset + size}.", "dim")
 
 
 LIMITS = ("turns", "tokens", "cost", "time")
@@ -150,7 +178,6 @@ def merged(setup: Setup, given: AgentSource, default_model: str | None = None) -
 
 def load(origin: AgentSource, *, lenient: bool = False) -> "Agent[Any]":
     """Loading runs the user's tool files, and what they print must not reach standard output."""
-    from treadle.cli.terminal import output
     from treadle.runtime.agent import load as load_agent
 
     output.reserve()
@@ -179,16 +206,18 @@ def absolute(path: str) -> str:
 
 def pairs(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
     """The callback of an option that is repeated, as in `--label user=12 --label plan=pro`."""
-    found: dict[str, str] = {}
-    for name, equals, value in (each.partition("=") for each in given):
-        if not (name and equals):
-            raise click.BadParameter(f"Write {option.metavar}, not {name + equals + value!r}.")
-        if found.setdefault(name, value) != value:
-            raise click.BadParameter(f"{name!r} is given twice.")
-    return found
+    try:
+        return text.pairs(given)
+    except ConfigError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def label_option(help: str) -> Callable[[F], F]:
     return click.option(
-        "--label", "labels", multiple=True, metavar="K=V", callback=pairs, help=f"{help} May be repeated."
+        "--label",
+        "labels",
+        multiple=True,
+        metavar="NAME=VALUE",
+        callback=pairs,
+        help=f"{help} May be repeated.",
     )

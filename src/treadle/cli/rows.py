@@ -13,7 +13,7 @@ from treadle.core.errors import ConfigError
 from treadle.util.encoding import BOM, detect_file
 from treadle.util.text import suggest
 
-LONGEST_LINE = 10_000_000  # characters
+_LONGEST_LINE = 10_000_000  # characters
 _HEADER_WITHIN = 30  # rows, since a title or notes may stand above it
 _SEPARATORS = ",;\t|"
 # A name has no quotes, so that JSON in a prompt is no field. Doubled braces stand for single ones.
@@ -73,9 +73,9 @@ class _Source(NamedTuple):
     def lines(self) -> Iterator[str]:
         """From the start."""
         self.text.seek(0)
-        for number, line in enumerate(iter(lambda: self.text.readline(LONGEST_LINE + 1), ""), 1):
-            if len(line) > LONGEST_LINE:
-                raise self.error(number, f"It has over {LONGEST_LINE:,} characters. Shorten it.")
+        for number, line in enumerate(iter(lambda: self.text.readline(_LONGEST_LINE + 1), ""), 1):
+            if len(line) > _LONGEST_LINE:
+                raise self.error(number, f"It has over {_LONGEST_LINE:,} characters. Shorten it.")
             line = line.lstrip(BOM).rstrip("\x1a")
             if number == 1 and line.startswith("```"):
                 raise self.error(1, "It begins a Markdown fence. Remove the two lines that begin with ```.")
@@ -103,7 +103,7 @@ def _as_text(value: msgspec.Raw) -> str:
 
 
 def _table(source: _Source, fields: Sequence[str], warn: Callable[[str], None]) -> Rows:
-    csv.field_size_limit(LONGEST_LINE)
+    csv.field_size_limit(_LONGEST_LINE)
     if (header := _header(source, fields)) is None:
         return
     columns = {field: _column(source, header.line, header.cells, field) for field in fields}

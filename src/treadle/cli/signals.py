@@ -18,8 +18,10 @@ from treadle.util.signals import handling
 
 P = ParamSpec("P")
 
-PATIENCE = 8.0  # seconds for an orderly stop: longer than the driver gives a cancelled tool
-ECHO = 0.5  # a launcher such as `uv run` may pass on the signal that the terminal also sent us
+_STOP_TIME = 8.0  # seconds for an orderly stop: longer than the driver gives a cancelled tool
+_SAME_SIGNAL = (
+    0.5  # seconds; a launcher such as `uv run` may pass on the signal that the terminal also sent us
+)
 
 
 def in_loop(command: Callable[P, Coroutine[Any, Any, int | None]]) -> Callable[P, None]:
@@ -52,9 +54,9 @@ def cancelling(task: "asyncio.Task[Any]", *signals: signal.Signals) -> Iterator[
 
     def handle() -> None:
         if not came:
-            came.append((time.monotonic(), tasks.after(PATIENCE, _abandon)))
+            came.append((time.monotonic(), tasks.after(_STOP_TIME, _abandon)))
             task.get_loop().call_soon_threadsafe(task.cancel)
-        elif time.monotonic() - came[0][0] > ECHO:
+        elif time.monotonic() - came[0][0] > _SAME_SIGNAL:
             _abandon()
 
     try:

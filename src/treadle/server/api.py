@@ -6,7 +6,6 @@ from typing import Annotated
 import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from treadle.core.errors import ConfigError
 from treadle.core.outcomes import Decision
 from treadle.core.outcomes import Request as OpenRequest
 from treadle.core.ports import store
@@ -18,6 +17,7 @@ from treadle.server.schemas import described
 from treadle.server.web import OperationsDep, download, frames_of, parsed, reply, streamed, while_connected
 from treadle.service.operations import Delivery, DeliveryState
 from treadle.service.registry import Reloaded
+from treadle.util.text import pairs
 
 router = APIRouter(prefix="/api")
 
@@ -62,7 +62,7 @@ async def list_runs(
     request: Request,
     operations: OperationsDep,
     agent: Text = None,
-    outcome: schemas.OutcomeName | None = None,
+    outcome: store.OutcomeName | None = None,
     search: Text = None,
     since: Moment = None,
     until: Moment = None,
@@ -71,16 +71,8 @@ async def list_runs(
     offset: Offset = 0,
 ) -> Response:
     """Root runs, newest first."""
-    query = store.Query(agent or None, outcome, search, since, until, limit, offset, _labels(label or []))
+    query = store.Query(agent or None, outcome, search, since, until, limit, offset, pairs(label or []))
     return reply([report(summary) for summary in await while_connected(request, operations.runs(query))])
-
-
-def _labels(pairs: list[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for name, equals, value in (each.partition("=") for each in pairs):
-        if not (name and equals) or found.setdefault(name, value) != value:
-            raise ConfigError("Give each label once, as in ?label=user=12&label=plan=pro.")
-    return found
 
 
 @router.delete("/runs/{run}", **described(schemas.Deleted, 404))

@@ -1,6 +1,6 @@
 """The API's bodies, and their place in its OpenAPI document."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -13,7 +13,6 @@ from treadle.service.stranded import Stranded
 
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
 NonEmpty = Annotated[str, Meta(min_length=1)]
-OutcomeName = Literal["running", "waiting", "done", "failed", "incomplete", "limit", "refused", "cancelled"]
 
 
 class NewRun(Struct, forbid_unknown_fields=True):

@@ -21,9 +21,9 @@ from treadle.stores.threads import on_fork
 from treadle.util import tasks
 from treadle.util.signals import handling
 
-CONNECTIONS = 2000  # more are answered 503
+_CONNECTIONS = 2000  # more are answered 503
 HEADER_TIME = 30.0  # seconds
-STOP_TIME = 25.0  # seconds past the drain, after which the process ends as a crash would
+_STOP_TIME = 25.0  # seconds past the drain, after which the process ends as a crash would
 
 
 class _Server(uvicorn.Server):
@@ -65,7 +65,7 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
         log_config=None,
         access_log=False,  # the console's link holds a token
         server_header=False,
-        limit_concurrency=CONNECTIONS,
+        limit_concurrency=_CONNECTIONS,
         timeout_keep_alive=int(HEADER_TIME),  # the usual 5 s would race clients that keep one as long
         timeout_graceful_shutdown=3,
     )
@@ -75,7 +75,7 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
 def listen(host: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address[:2], family=family, backlog=CONNECTIONS)
+        listener = socket.create_server(address[:2], family=family, backlog=_CONNECTIONS)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise ConfigError(
@@ -106,7 +106,7 @@ async def run(
 
     def on_signal() -> None:
         """This is called even if a tool has blocked the event loop."""
-        tasks.after(STOP_TIME + (0 if signalled else drain), lambda: os._exit(1))
+        tasks.after(_STOP_TIME + (0 if signalled else drain), lambda: os._exit(1))
         signalled.append(True)
         soon(stop)
 

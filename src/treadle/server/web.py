@@ -25,7 +25,7 @@ from treadle.service.subscriptions import Subscription
 T = TypeVar("T")
 
 LARGEST_BODY = 2**20  # bytes
-BODY_TIME = 30.0  # seconds
+_BODY_TIME = 30.0  # seconds
 KEEP_ALIVE = b": alive\n\n"
 
 _ERRORS: dict[type[Exception], tuple[int, str]] = {
@@ -77,13 +77,13 @@ async def body_of(request: Request, most: int = LARGEST_BODY) -> bytes:
         raise too_large
     body = bytearray()
     try:
-        async with asyncio.timeout(BODY_TIME):
+        async with asyncio.timeout(_BODY_TIME):
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > most:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
-        raise HTTPException(408, f"The body did not arrive within {BODY_TIME:g} seconds.") from None
+        raise HTTPException(408, f"The body did not arrive within {_BODY_TIME:g} seconds.") from None
     return bytes(body)
 
 

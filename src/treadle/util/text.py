@@ -45,6 +45,18 @@ def is_near(word: str, known: Iterable[str]) -> bool:
     return bool(get_close_matches(word[:100], list(known), cutoff=0.8))
 
 
+def pairs(given: Iterable[str]) -> dict[str, str]:
+    """Each is written NAME=VALUE, as a label is."""
+    found: dict[str, str] = {}
+    for each in given:
+        name, equals, value = each.partition("=")
+        if not (name and equals):
+            raise ConfigError(f"Write NAME=VALUE, such as user=12, not {each[:60]!r}.")
+        if found.setdefault(name, value) != value:
+            raise ConfigError(f"{name[:60]!r} is given twice.")
+    return found
+
+
 def listed(values: Any) -> tuple[Any, ...]:
     """An option that takes several values, where one, or none, may be given bare."""
     if values is None:

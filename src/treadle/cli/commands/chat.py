@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from treadle.runtime.agent import Agent
     from treadle.tools.mcp.pool import ServerPool
 
-COMMANDS = {
+_COMMANDS = {
     "/attach FILE": "Send a file with the next message.",
     "/resume": "Go on with a turn that was stopped, or that waits.",
     "/show": "Show the whole transcript.",
@@ -58,7 +58,7 @@ COMMANDS = {
     "/help": "List these commands.",
     "/exit": "Leave. The run can be reopened.",
 }
-KEYS = "Alt-Enter, or \\ then Enter, starts a new line. Ctrl-C stops a turn. Ctrl-D leaves."
+_KEYS = "Alt-Enter, or \\ then Enter, starts a new line. Ctrl-C stops a turn. Ctrl-D leaves."
 
 
 @click.command()
@@ -123,7 +123,7 @@ class ChatSession:
         """A person leaves when they like. A script ends at the first turn that needs one, or that fails."""
         attended = keyboard.attended()
         async for text in self._messages() if attended else keyboard.lines():
-            if text.strip() in ("/exit", "/quit"):
+            if text.strip().lower() in ("/exit", "/quit"):
                 break
             before = self.last
             try:
@@ -141,9 +141,9 @@ class ChatSession:
         return INTERRUPTED if not attended and self.last and isinstance(self.last.outcome, Cancelled) else 0
 
     async def handle(self, text: str) -> None:
-        command = re.fullmatch(r"(/[a-z]+)(?: +(.*))?", text.strip())
+        command = re.fullmatch(r"(/[A-Za-z]+)(?:[^\S\n]++(.*))?", text.strip())
         if command is not None:
-            await self.run_command(command[1], command[2] or "")
+            await self.run_command(command[1].lower(), command[2] or "")
         elif mcp_prompts.names_a_prompt(text.strip()):
             await self.say(await mcp_prompts.filled(self.pools, text.strip()))
         elif text.strip():
@@ -151,6 +151,8 @@ class ChatSession:
 
     async def run_command(self, command: str, argument: str) -> None:
         match command:
+            case _ if argument and command in _COMMANDS:  # by its usage, which has no argument
+                raise ConfigError(f"{command} takes nothing after it. To send this as text, begin with //.")
             case "/help":
                 output.tell_lines(self._help())
             case "/attach" if argument:
@@ -257,7 +259,7 @@ class ChatSession:
 
     def _names(self) -> list[str]:
         prompts = [f"/{prompt.name}" for pool in self.pools for prompt in pool.prompts]
-        return [*(usage.split()[0] for usage in COMMANDS), *prompts]
+        return [*(usage.split()[0] for usage in _COMMANDS), *prompts]
 
     def _help(self) -> list[Line]:
         prompts = {
@@ -265,8 +267,8 @@ class ChatSession:
             for pool in self.pools
             for each in pool.prompts
         }
-        rows = [[Span(usage, "bold"), Span(does)] for usage, does in (COMMANDS | prompts).items()]
-        return [*table(["", ""], rows), [], [dim(KEYS)]]
+        rows = [[Span(usage, "bold"), Span(does)] for usage, does in (_COMMANDS | prompts).items()]
+        return [*table(["", ""], rows), [], [dim(_KEYS)]]
 
     def _print_reopen_command(self) -> None:
         if self.last is not None and not self.quiet:

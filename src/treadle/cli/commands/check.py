@@ -72,7 +72,7 @@ async def check(path: str | None, given: AgentSource, live: bool, store: str | N
         output.write_lines([*_describe(checked), *live_check.describe(probes)])
     warnings = dict.fromkeys(warning for each in _everyone(checked) for warning in each.warnings)
     for warning in warnings:
-        output.tell(f"warning: {warning}", "yellow")
+        output.warn(warning)
     live_check.exit_if_failed(probes)
     if not as_json:
         output.tell_lines(

@@ -33,7 +33,10 @@ from treadle.transcript.delays import pause_of
 @click.argument("run", required=False)
 @click.option("--failed", is_flag=True, help="Every run that failed. A service takes those of its agents.")
 @click.option(
-    "--since", type=options.when, metavar="WHEN", help="With --failed: at or after 2026-03-14, or 2h for ago."
+    "--since",
+    type=options.when,
+    metavar="WHEN",
+    help="With --failed: failed at or after this. 2026-03-14, or 2h for two hours ago.",
 )
 @options.agent_options
 @options.driving_options
@@ -116,7 +119,10 @@ async def send(
     as_json: bool,
     quiet: bool,
 ) -> int:
-    """Continue a run that has ended, or steer a live one at its next turn. TEXT "-" reads standard input."""
+    """Send a message to a run. One that has ended goes on, and a live one hears it at its next turn.
+
+    TEXT "-" reads standard input.
+    """
     content = content_of([await keyboard.text_of(text), *map(Path, attach)])
     found = await recorded(run, store, given)
     tree, root = launch.new_tree({"store": store}), found.start.run

@@ -34,8 +34,7 @@ async def inbox(limit: int | None, offset: int, store: str | None, as_json: bool
     else:
         lines = [line for request in found[:most] for line in ([], *requests.with_commands(request))]
         output.write_lines(lines[1:])
-    if len(found) > most:
-        output.tell(f"There are more: add --offset {offset + most}.", "dim")
+    options.tell_if_more(found, most, offset)
 
 
 @click.command()
@@ -43,9 +42,9 @@ async def inbox(limit: int | None, offset: int, store: str | None, as_json: bool
 @click.option("--always", is_flag=True, help="Allow this tool for the rest of the run.")
 @click.option(
     "--set", "changes", multiple=True, callback=options.pairs, metavar="NAME=JSON",
-    help="Replace an argument first. Text needs no quotes.",
+    help="Edit the call: replace an argument. Text needs no quotes.",
 )  # fmt: skip
-@click.option("--unset", multiple=True, metavar="NAME", help="Leave an argument out.")
+@click.option("--unset", multiple=True, metavar="NAME", help="Edit the call: leave an argument out.")
 @options.decision_options
 @in_loop
 async def approve(
@@ -58,7 +57,10 @@ async def approve(
     as_json: bool,
     quiet: bool,
 ) -> int:
-    """Let a call run, or an uncertain one run again, and go on with its run."""
+    """Let a call run, or an uncertain one run again, and go on with its run.
+
+    REQUEST is an id that `treadle inbox` shows, or its first four characters.
+    """
     found = await open_store(store).request(request)
     arguments = {name: edits.value_of(found, name, typed) for name, typed in changes.items()}
     decision = Decision("approve", by=keyboard.user(), always=always, arguments=arguments, unset=unset)
@@ -110,10 +112,13 @@ async def review(
     as_json: bool,
     quiet: bool,
 ) -> int:
-    """Settle the review of an answer, and go on with its run."""
+    """Decide the review of an answer, and go on with its run.
+
+    retry sends the answer back to the model with your note, and escalate hands it to another reviewer.
+    """
     if to is not None and verb != "escalate":
         raise click.UsageError("--to goes with escalate.")
-    if (found := await Runs(store).store.request(request)).kind != "review":
+    if (found := await open_store(store).request(request)).kind != "review":
         takes = " or ".join(f"`treadle {each}`" for each in VERBS[found.kind])
         raise ConfigError(f"Request {found.id} is of kind '{found.kind}', not a review. Use {takes}.")
     decision = Decision(verb, note, keyboard.user(), to=to, answer=answer and await keyboard.text_of(answer))

@@ -66,7 +66,7 @@ def _read(path: str, template: rows.Template, stack: ExitStack) -> tuple[_Spool,
     if path == "-" or not file.seekable():
         shutil.copyfileobj(file, copy := stack.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
         file = copy
-    for row in rows.read(file, name, template, _warn):
+    for row in rows.read(file, name, template, output.warn):
         prompts.add(row.prompt)
         records.add(row.record)
     if not prompts.count:
@@ -79,10 +79,6 @@ def _opened(path: str) -> BinaryIO:
         return open(options.absolute(path), "rb")
     except OSError as error:
         raise ConfigError(f"The rows cannot be read from {path}: {error.strerror}.") from None
-
-
-def _warn(text: str) -> None:
-    output.tell(f"warning: {text}", "yellow")
 
 
 async def run_each(
@@ -112,7 +108,7 @@ async def run_each(
             if note.text not in warned and len(warned) < _MOST_WARNINGS:
                 warned.add(note.text)
                 with tally.paused():
-                    _warn(note.text)
+                    output.warn(note.text)
 
         prompts = _Prompts(texts, marks, attached)
         batch = Batch(agent.spec, prompts, concurrency, limits, {**how, "watch": watch}, records)
@@ -155,7 +151,7 @@ async def _drive(batch: Batch, name: str, tally: Tally, quiet: bool) -> int:
     except asyncio.CancelledError:
         code = INTERRUPTED
     if batch.kept:
-        _warn(
+        output.warn(
             f"The new prompt was not used for {words.count(batch.kept, 'row')} that had already acted, "
             "or asked to, under an earlier one."
         )
@@ -182,7 +178,7 @@ async def _warn_of_dropped_rows(batch: Batch, name: str, waiting: int) -> None:
     """A row that was corrected is a new run, and whoever approves both pays twice."""
     query = Query(outcome="waiting", limit=1, offset=waiting, labels={BATCH_KEY: batch.key(name)})
     if await batch.store.runs(query):
-        _warn(
+        output.warn(
             "A row that was since changed or removed still waits, and would run if it were approved. "
             f"Find it with `{output.command_line('inbox')}`, and cancel its run."
         )

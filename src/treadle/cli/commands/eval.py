@@ -10,7 +10,6 @@ import click
 from msgspec.structs import replace
 
 from treadle.cli import options
-from treadle.cli.commands.replay import redact_option
 from treadle.cli.signals import in_loop
 from treadle.cli.terminal import output, words
 from treadle.cli.terminal.styled import Line, Span, Style, block, dim, table
@@ -56,11 +55,11 @@ def _to_write(context: click.Context, option: click.Parameter, value: str | None
 @click.option("--judge", metavar="NAME", help="The model that judges. By default the agent's.")
 @click.option("--live", is_flag=True, help="No dry run: calls with no canned result really happen.")
 @click.option("--concurrency", type=options.COUNT, default=8, metavar="N", help="Runs at once. 8 by default.")
-@click.option("--fresh", is_flag=True, help="Start anew, where an unfinished eval would go on.")
+@click.option("--fresh", is_flag=True, help="Start over, even if this eval is unfinished.")
 @click.option("--junit", "xml", metavar="FILE", callback=_to_write, help="Also write JUnit XML.")
 @click.option("--html", metavar="FILE", callback=_to_write, help="Also write a page that links to the runs.")
 @click.option("--add", metavar="RUN|FILE", help="Run nothing, and add this past run to CASES.")
-@redact_option
+@options.redact_option
 @options.driving_options
 @in_loop
 async def evaluate_cases(

@@ -8,7 +8,7 @@ import click
 from treadle.cli import options
 from treadle.cli.terminal import output
 
-AGENT = """\
+_AGENT = """\
 ---
 name: assistant
 # With no model named, Treadle uses TREADLE_MODEL, or else a small local model that needs no key.
@@ -21,7 +21,7 @@ limits: {turns: 20}
 You are a helpful assistant. Use a tool when one fits the task, then answer briefly.
 """
 
-TOOLS = '''\
+_TOOLS = '''\
 """Each public function is a tool. The model reads its name, its annotations and its docstring.
 
 For the guard, mark a tool that returns strangers' text with `@tool(untrusted=True)`, and say where
@@ -60,7 +60,7 @@ def init(folder: Path, store: str | None, as_json: bool) -> None:
     """Write a small agent.md and tools.py to start from. A file that exists is left as it is."""
     folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, list[str]] = {"created": [], "kept": []}
-    for path, text in ((folder / "agent.md", AGENT), (folder / "tools.py", TOOLS)):
+    for path, text in ((folder / "agent.md", _AGENT), (folder / "tools.py", _TOOLS)):
         try:
             with path.open("x", encoding="utf-8") as file:
                 file.write(text)

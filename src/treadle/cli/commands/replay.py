@@ -31,20 +31,16 @@ from treadle.runtime.routing import default_model
 _MODEL_OPTIONS = {"model", "base_url"}
 _SIDES: dict[str, Style] = {"-": "red", "+": "green"}
 
-redact_option = click.option(
-    "--redact", multiple=True, metavar="REGEX", help="Hide what this matches. May be repeated."
-)
-
 
 @click.command()
 @click.argument("run")
 @click.option("-o", "--output", "path", default="-", metavar="FILE", help="By default, standard output.")
-@redact_option
+@options.redact_option
 @options.store_option
 @options.json_option
 @in_loop
 async def export(run: str, path: str, redact: tuple[str, ...], store: str | None, as_json: bool) -> None:
-    """Write a run and its sub-runs to one JSON Lines file, without secrets."""
+    """Write a run and its sub-agents to one JSON Lines file, without secrets."""
     journals = await files.load(run, store)
     if path == "-":
         output.write(files.dumps(journals, redact).decode())
@@ -62,10 +58,10 @@ async def export(run: str, path: str, redact: tuple[str, ...], store: str | None
 @click.command()
 @click.argument("source", metavar="RUN|FILE|FOLDER")
 @options.agent_options
-@click.option("--live-tools", is_flag=True, help="Run today's tools. Their effects really happen.")
-@click.option("--live-model", is_flag=True, help="Ask today's model, and compare its calls. No tool runs.")
+@click.option("--live-tools", is_flag=True, help="Run the current tools. Their effects really happen.")
+@click.option("--live-model", is_flag=True, help="Ask the model again, and compare its calls. No tool runs.")
 @click.option("--same-answers", is_flag=True, help="With --live-model: an answer that changed fails.")
-@redact_option
+@options.redact_option
 @options.store_option
 @options.json_option
 @in_loop
@@ -79,7 +75,7 @@ async def replay(
     store: str | None,
     as_json: bool,
 ) -> int:
-    """Drive today's agent through a recorded run, and show the first difference.
+    """Take the current agent through a recorded run, and show the first difference.
 
     It needs no network and no key, and no tool runs. Exits 0 if all matches, and 1 if not.
     """
@@ -201,9 +197,9 @@ def _as_json(result: Report | str) -> dict[str, Any]:
 @click.argument("source", metavar="RUN|FILE")
 @click.argument("prompt", required=False)
 @click.option(
-    "--turn", type=int, required=True, metavar="N", help="The turn to take anew. Those before it are kept."
+    "--turn", type=int, required=True, metavar="N", help="The turn to take again. Those before it are kept."
 )
-@click.option("--dry-run", is_flag=True, help="Run only read-only calls, and list the others.")
+@options.dry_run_option
 @options.agent_options
 @options.attach_option
 @options.driving_options
@@ -231,7 +227,7 @@ async def fork(
     if not named and _had_an_agent(journals):
         raise ConfigError(
             f"{source} has tools or instructions, and no agent file to take them from. "
-            "Give today's with -a AGENT.md, or with --tools."
+            "Name one with -a AGENT.md, or give --tools."
         )
     if own:
         _enter_workspace(journals)

@@ -12,6 +12,7 @@ from treadle.cli.terminal import keyboard
 from treadle.cli.terminal.outcome import conclude
 from treadle.core.labels import refuse_own
 from treadle.core.setup import AgentSource
+from treadle.runtime.batches import BatchOptions
 from treadle.runtime.holding import held
 from treadle.runtime.prompts import Piece
 
@@ -19,7 +20,7 @@ from treadle.runtime.prompts import Piece
 @click.command()
 @click.argument("prompt")
 @options.agent_options
-@click.option("--dry-run", is_flag=True, help="Run only read-only calls, and list the others.")
+@options.dry_run_option
 @options.attach_option
 @options.label_option("A label to find the run by.")
 @click.option("--each", metavar="ROWS", help="One run for each row of this CSV or JSON Lines file.")
@@ -56,16 +57,8 @@ async def run(
         if each == prompt == "-":
             raise click.UsageError("Standard input can hold the rows or the prompt, but not both.")
         text = await keyboard.text_of(prompt)
-        return await run_each(
-            each,
-            text,
-            attach,
-            given,
-            concurrency or 8,
-            batch,
-            {"store": store, "labels": labels, "dry_run": dry_run},
-            quiet,
-        )
+        how: BatchOptions = {"store": store, "labels": labels, "dry_run": dry_run}
+        return await run_each(each, text, attach, given, concurrency or 8, batch, how, quiet)
     if concurrency or batch:
         raise click.UsageError("--concurrency and --batch go with --each.")
     agent = options.load(given)
@@ -78,6 +71,6 @@ async def run(
             pieces.append(await keyboard.text_of(prompt))
         pieces += map(Path, attach)
         summary = await drive(
-            lambda how: agent.run(pieces, labels=labels, dry_run=dry_run, **how), store, display_for(quiet)
+            lambda more: agent.run(pieces, labels=labels, dry_run=dry_run, **more), store, display_for(quiet)
         )
     return conclude(summary, as_json, quiet)

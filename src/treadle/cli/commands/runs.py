@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from typing import get_args
 
 import click
 
@@ -10,8 +11,8 @@ from treadle.cli.signals import in_loop
 from treadle.cli.terminal import output, words
 from treadle.cli.terminal.styled import Line, Span, dim, render, table, width
 from treadle.core.errors import NotFound
-from treadle.core.outcomes import Done, NotDone, Waiting
-from treadle.core.ports.store import Query
+from treadle.core.outcomes import Waiting
+from treadle.core.ports.store import OutcomeName, Query
 from treadle.core.summary import Summary, report
 from treadle.core.truncation import shorten
 from treadle.service.idle import why_idle
@@ -19,24 +20,30 @@ from treadle.stores import copy_store, open_store
 from treadle.stores.maintenance import Reason
 from treadle.stores.store import SqlStore
 
-OUTCOMES = [Done.name, *(kind.name for kind in NotDone.__args__), "running"]
 _KEPT: dict[Reason, str] = {
     "waiting": "waiting for a person, a time or an event",
     "unfinished": "with work still to do",
-    "recent": "with a sub-run that changed lately",
+    "recent": "with a sub-agent that changed lately",
     "undelivered": "with an answer or a notice still to deliver",
 }
 _NAMED = 10  # runs, for each reason
 
 
 @click.command()
-@click.option("--search", metavar="TEXT", help="Runs that hold all of these words, anywhere in their tree.")
+@click.option("--search", metavar="TEXT", help="Runs that hold all of these words, sub-agents included.")
 @click.option("--agent", metavar="NAME", help="Runs of this agent.")
-@click.option("--outcome", type=click.Choice(OUTCOMES, case_sensitive=False), help="Runs that stand so.")
 @click.option(
-    "--since", type=options.when, metavar="WHEN", help="Started at or after: 2026-03-14, or 2d for ago."
+    "--outcome",
+    type=click.Choice(get_args(OutcomeName), case_sensitive=False),
+    help="Runs with this outcome.",
 )
-@click.option("--until", type=options.when, metavar="WHEN", help="Started before.")
+@click.option(
+    "--since",
+    type=options.when,
+    metavar="WHEN",
+    help="Started at or after this: 2026-03-14, or 2d for two days ago.",
+)
+@click.option("--until", type=options.when, metavar="WHEN", help="Started before this.")
 @options.label_option("Runs with this label.")
 @options.page_options
 @options.store_option
@@ -65,8 +72,7 @@ async def runs(
         output.tell("No run matches.")
     else:
         output.tell("There are no runs yet. Start one: treadle run PROMPT")
-    if len(found) > most:
-        output.tell(f"There are more: add --offset {offset + most}.", "dim")
+    options.tell_if_more(found, most, offset)
 
 
 async def _listing(found: list[Summary], store: SqlStore) -> list[Line]:
@@ -97,9 +103,9 @@ async def _listing(found: list[Summary], store: SqlStore) -> list[Line]:
 @options.json_option
 @in_loop
 async def delete(ids: tuple[str, ...], labels: dict[str, str], store: str | None, as_json: bool) -> None:
-    """Erase runs with their whole trees, requests, deliveries and workspaces. This cannot be undone.
+    """Delete runs with their sub-agents, requests, deliveries and workspaces. This cannot be undone.
 
-    A live run is cancelled first. Notes stay.
+    A live run is cancelled first. The notes of the memory tool stay.
     """
     from treadle.runtime.runs import Runs
 
@@ -122,16 +128,14 @@ async def delete(ids: tuple[str, ...], labels: dict[str, str], store: str | None
     help="Delete runs that last changed longer ago than this.",
 )  # fmt: skip
 @click.option("--dry-run", is_flag=True, help="List them, and delete nothing.")
-@click.option(
-    "--dismiss", multiple=True, metavar="RUN", help="First give up what this run has not delivered."
-)
+@click.option("--dismiss", multiple=True, metavar="RUN", help="First give up this run's unsent deliveries.")
 @options.store_option
 @options.json_option
 @in_loop
 async def prune(
     age: float, dry_run: bool, dismiss: tuple[str, ...], store: str | None, as_json: bool
 ) -> None:
-    """Delete old runs with their sub-runs, and free the space.
+    """Delete old runs with their sub-agents, and free the space.
 
     A run stays if it is unfinished or waiting, or its answer is not delivered.
     """

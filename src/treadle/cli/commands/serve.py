@@ -18,16 +18,16 @@ if TYPE_CHECKING:
 
     from treadle.service.service import Service
 
-PORT = click.IntRange(0, 65535)
+_PORT = click.IntRange(0, 65535)
 
 _shared = together(
-    click.argument("agents", nargs=-1, metavar="AGENT.md|FOLDER..."),
+    click.argument("agents", nargs=-1, metavar="[AGENT.md|FOLDER]..."),
     click.option("--host", default="127.0.0.1", metavar="ADDRESS", help="Listen here, not on 127.0.0.1."),
     click.option("--url", envvar="TREADLE_URL", metavar="URL", help="The console's public address."),
     click.option("--tokens", type=Path, metavar="FILE", help="A YAML file of further tokens, with scopes."),
     click.option(
         "--concurrency", type=COUNT, default=1000, show_default=True, metavar="N",
-        help="Runs of one agent that a process drives at once.",
+        help="Runs of one agent that a process works on at once.",
     ),
     click.option(
         "--drain", type=duration, default="25s", show_default=True, metavar="DURATION",
@@ -38,7 +38,7 @@ _shared = together(
 
 
 @click.command()
-@click.option("--port", type=PORT, default=8321, show_default=True, metavar="N", help="0 picks a free one.")
+@click.option("--port", type=_PORT, default=8321, show_default=True, metavar="N", help="0 picks a free one.")
 @_shared
 def serve(host: str, port: int, **options: Any) -> None:
     """Run agents unattended: triggers, the API, the console and a worker.
@@ -58,10 +58,10 @@ def serve(host: str, port: int, **options: Any) -> None:
 
 
 @click.command()
-@click.option("--port", type=PORT, metavar="N", help="Offer /healthz and /metrics on this port.")
+@click.option("--port", type=_PORT, metavar="N", help="Offer /healthz and /metrics on this port.")
 @_shared
 def worker(host: str, port: int | None, **options: Any) -> None:
-    """Drive runs, fire schedules and deliver, with no API.
+    """Do a service's work, with no API: runs, scheduled jobs and deliveries.
 
     Start as many as you like on one store, each with the same agents.
     """

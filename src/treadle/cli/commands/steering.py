@@ -26,9 +26,9 @@ _which = options.together(
 @_which
 @in_loop
 async def pause(agent: str | None, every: bool, store: str | None, as_json: bool) -> None:
-    """Have every service on the store leave an agent's runs alone, until `unpause`.
+    """Stop every service on the store from working on an agent's runs, until `unpause`.
 
-    Triggers still record, running work parks at its next step, and answers are still delivered.
+    Triggers still queue new runs, live runs wait at their next step, and answers are still delivered.
     """
     name = await _chosen(agent, every, store, pausing=True)
     await open_store(store).pause(name)
@@ -42,7 +42,7 @@ async def pause(agent: str | None, every: bool, store: str | None, as_json: bool
 @_which
 @in_loop
 async def unpause(agent: str | None, every: bool, store: str | None, as_json: bool) -> None:
-    """Let a paused agent's runs go on. The slots of its schedule that have passed follow `missed`."""
+    """Let a paused agent's runs go on. Its trigger's `missed` says if scheduled jobs are made up."""
     name = await _chosen(agent, every, store, pausing=False)
     await open_store(store).unpause(name)
     if as_json:

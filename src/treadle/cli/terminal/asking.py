@@ -19,7 +19,7 @@ from treadle.cli.terminal.styled import Line, Span, dim
 from treadle.core import edits
 from treadle.core.outcomes import Decision, Request, RequestKind, Verb
 
-QUIET = 1.0  # seconds without a key, between a request and its prompt
+_QUIET = 1.0  # seconds without a key, between a request and its prompt
 
 _YES, _NO = ("y", "yes", "approve"), ("n", "no", "deny", "reject")
 _CHANGE = {"c": "change it first"}
@@ -156,6 +156,6 @@ async def _discard_early_keys(source: Input) -> None:
                 told = True
             readable.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(readable.wait(), QUIET)
+                await asyncio.wait_for(readable.wait(), _QUIET)
             if not readable.is_set():
                 return

@@ -45,22 +45,22 @@ async def text_of(argument: str) -> str:
     if argument != "-":
         return argument
     data = bytearray()
-    while chunk := await read():
+    while chunk := await _read():
         data += chunk
-        refuse_excess(data)
+        _refuse_excess(data)
     return decode(bytes(data), "standard input")
 
 
 async def lines() -> AsyncIterator[str]:
     """Each line as soon as it is whole, so that a program can talk through a pipe."""
     data = bytearray()
-    while chunk := await read():
+    while chunk := await _read():
         *whole, rest = chunk.split(b"\n")
         for piece in whole:
             yield decode(bytes(data + piece), "standard input").rstrip("\n")
             data.clear()
         data += rest
-        refuse_excess(data)
+        _refuse_excess(data)
     yield decode(bytes(data), "standard input")
 
 
@@ -84,7 +84,7 @@ def without_echo() -> Iterator[None]:
         yield
 
 
-async def read() -> bytes:
+async def _read() -> bytes:
     """Unbuffered: a thread that is left holding the buffer's lock would crash the exit."""
     if sys.stdin is None:
         return b""
@@ -92,7 +92,7 @@ async def read() -> bytes:
     return await in_thread(source.read, 2**20) or b""
 
 
-def refuse_excess(data: bytearray) -> None:
+def _refuse_excess(data: bytearray) -> None:
     if len(data) > LARGEST_FILE:
         raise ConfigError(
             f"Standard input is larger than {LARGEST_FILE // 2**20} MB. "

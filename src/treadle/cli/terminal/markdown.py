@@ -8,10 +8,11 @@ from rich.markdown import Heading, Markdown
 from rich.segment import Segment, SegmentLines
 
 from treadle.cli.terminal.live import Row, Terminal
-from treadle.cli.terminal.styled import Line, safe, safe_lines
+from treadle.cli.terminal.styled import Line
 from treadle.core import events as e
 from treadle.runtime.context import Update
 from treadle.transcript.projection import Turn
+from treadle.util.words import safe, safe_lines
 
 # With HTML on, a reply that mentions List<T> would lose it.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])

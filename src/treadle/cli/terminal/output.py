@@ -9,7 +9,9 @@ from typing import IO, Any, TextIO, cast
 
 import click
 
-from treadle.cli.terminal.styled import UNSAFE, Line, Span, Style, block, folded, render, safe_lines
+from treadle.cli.terminal.styled import Line, Span, Style, block, folded, render
+from treadle.core.markup import UNSAFE
+from treadle.util.words import safe_lines
 
 _RESERVED = "treadle.stdout"
 
@@ -81,6 +83,10 @@ def tell_lines(lines: Iterable[Line]) -> None:
 
 def tell(text: str, style: Style = "") -> None:
     tell_lines(block(text, style))
+
+
+def warn(text: str) -> None:
+    tell(f"warning: {text}", "yellow")
 
 
 def error(message: str) -> None:

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 
 from treadle.cli.terminal import output, words
 from treadle.cli.terminal.event_lines import GUTTER, EventFormatter
-from treadle.cli.terminal.styled import Line, Span, block, dim, render, safe
+from treadle.cli.terminal.styled import Line, Span, block, dim, render
 from treadle.core import events as e
 from treadle.runtime.context import Update
 from treadle.transcript.projection import Turn
+from treadle.util.words import safe
 
 _REPEAT = 5.0  # seconds
 
@@ -20,7 +21,7 @@ class Quiet:
 
     def __call__(self, update: Update) -> None:
         if isinstance(event := update.event, e.Noted) and event.topic == "warning":
-            output.tell(f"warning: {event.text}", "yellow")
+            output.warn(event.text)
 
     def load_history(self, journals: Mapping[str, Sequence[e.Event]]) -> None:
         """Learn what happened before, without showing it."""

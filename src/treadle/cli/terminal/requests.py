@@ -64,10 +64,10 @@ def attached(run: str, files: Sequence[Attachment]) -> list[Line]:
 
 
 def with_commands(request: Request) -> list[Line]:
-    ways = [reply.format(request.id) for reply in _REPLIES[request.kind]]
+    commands = [reply.format(request.id) for reply in _REPLIES[request.kind]]
     if _expiry(request) == _EXPIRED:
-        ways = [f"resume {request.run}"]
-    *others, last = [Span(command_line(way), "bold") for way in ways]
+        commands = [f"resume {request.run}"]
+    *others, last = [Span(command_line(each), "bold") for each in commands]
     return [
         *describe(request),
         [Span("│", "yellow")],

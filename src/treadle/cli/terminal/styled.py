@@ -5,9 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 from unicodedata import combining, east_asian_width
 
-from treadle.core.markup import UNSAFE as UNSAFE
-from treadle.util.words import safe as safe
-from treadle.util.words import safe_lines as safe_lines
+from treadle.util.words import safe
 
 Style = Literal["", "bold", "dim", "red", "green", "yellow", "cyan"]
 

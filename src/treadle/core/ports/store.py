@@ -7,7 +7,7 @@ a cancel), which that driver, or the next one, moves into the journal.
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from msgspec import Struct
 
@@ -17,6 +17,7 @@ from treadle.core.setup import Limits
 from treadle.core.summary import Summary
 
 Among = Callable[[Summary], bool]  # given the root of a tree: whether a prefix may stand for an id in it
+OutcomeName = Literal["running", "waiting", "done", "failed", "incomplete", "limit", "refused", "cancelled"]
 
 
 class Lease(Struct, frozen=True):

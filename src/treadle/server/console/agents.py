@@ -5,8 +5,8 @@ from starlette.responses import Response
 from treadle.core.ports.store import Query
 from treadle.server.console.page_context import PageContext
 
-PAGE = 20  # failed deliveries
-RECENT = 20  # runs of each agent
+_PAGE = 20  # failed deliveries
+_RECENT = 20  # runs of each agent
 
 
 async def listing(ctx: PageContext) -> Response:
@@ -16,8 +16,8 @@ async def listing(ctx: PageContext) -> Response:
         )
     page = ctx.number("page")
     agents = await ctx.operations.agents()
-    recent = {each.name: await ctx.operations.runs(Query(each.name, limit=RECENT)) for each in agents}
-    failed = await ctx.operations.deliveries(state="failed", limit=PAGE + 1, offset=(page - 1) * PAGE)
+    recent = {each.name: await ctx.operations.runs(Query(each.name, limit=_RECENT)) for each in agents}
+    failed = await ctx.operations.deliveries(state="failed", limit=_PAGE + 1, offset=(page - 1) * _PAGE)
     failing = {
         each.name: bool(await ctx.operations.runs(Query(each.name, "failed", limit=1))) for each in agents
     }
@@ -31,9 +31,9 @@ async def listing(ctx: PageContext) -> Response:
         failing=failing,
         broken=broken,
         stranded=stranded,
-        failed=failed[:PAGE],
+        failed=failed[:_PAGE],
         page=page,
-        more=len(failed) > PAGE,
+        more=len(failed) > _PAGE,
     )
 
 

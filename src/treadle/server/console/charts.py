@@ -7,8 +7,8 @@ from typing import NamedTuple
 from treadle.transcript.context_usage import SHARES, TurnUsage
 from treadle.util import words
 
-MOST_COLUMNS = 48  # beyond this, a column stands for several turns
-FEWEST_SLOTS = 6  # so that one turn is not a wall
+_MOST_COLUMNS = 48  # beyond this, a column stands for several turns
+_FEWEST_SLOTS = 6  # so that one turn is not a wall
 
 
 class Band(NamedTuple):
@@ -48,7 +48,7 @@ def cost(entries: Sequence[TurnUsage]) -> Chart | None:
 
 
 def _groups(entries: Sequence[TurnUsage]) -> list[Sequence[TurnUsage]]:
-    size = math.ceil(len(entries) / MOST_COLUMNS) or 1
+    size = math.ceil(len(entries) / _MOST_COLUMNS) or 1
     return [entries[at : at + size] for at in range(0, len(entries), size)]
 
 
@@ -56,7 +56,7 @@ def _chart(entries: Sequence[TurnUsage], stacks: list[dict[str, float]], amounts
     peak = max((sum(stack.values()) for stack in stacks), default=0.0)
     if not 0 < peak < math.inf:
         return None
-    top, slot = _round_up(peak), 100 / max(len(stacks), FEWEST_SLOTS)
+    top, slot = _round_up(peak), 100 / max(len(stacks), _FEWEST_SLOTS)
     columns = []
     for n, (group, stack, amount) in enumerate(zip(_groups(entries), stacks, amounts, strict=True)):
         bands, y = [], 100.0

@@ -21,8 +21,8 @@ from treadle.stores import NewerFormat
 from treadle.transcript.projection import CallEntry, Message, Turn, project, text_in
 
 PAGE = 20
-EARLIER = 3  # calls
-READ_AT_ONCE = 200  # requests, while looking for those of one kind
+_EARLIER = 3  # calls
+_READ_AT_ONCE = 200  # requests, while looking for those of one kind
 
 
 class RequestContext(NamedTuple):
@@ -79,10 +79,10 @@ async def _open(ctx: PageContext, agent: str | None, kind: str, skip: int) -> li
     if not kind:
         return await ctx.operations.inbox(PAGE + 1, skip, agent)
     found: list[Request] = []
-    for offset in count(0, READ_AT_ONCE):
-        some = await ctx.operations.inbox(READ_AT_ONCE, offset, agent)
+    for offset in count(0, _READ_AT_ONCE):
+        some = await ctx.operations.inbox(_READ_AT_ONCE, offset, agent)
         found += [each for each in some if each.kind == kind]
-        if len(some) < READ_AT_ONCE or len(found) > skip + PAGE:
+        if len(some) < _READ_AT_ONCE or len(found) > skip + PAGE:
             break
     return found[skip : skip + PAGE + 1]
 
@@ -202,8 +202,8 @@ def _context(request: Request, journal: Sequence[e.Event]) -> RequestContext:
     entries = project(journal[: next(asked, len(journal))])
     turns = [each for each in entries if isinstance(each, Turn)]
     task = next((text_in(each.event) for each in reversed(entries) if isinstance(each, Message)), "")
-    earlier = [call for turn in turns[-EARLIER - 1 :] for call in turn.all_calls if call.result]
+    earlier = [call for turn in turns[-_EARLIER - 1 :] for call in turn.all_calls if call.result]
     said = turns[-1].text if turns and request.call else ""
     calls = turns[-1].calls if turns else []
     script = next((each for each in calls if any(made.call.id == request.call for made in each.inner)), None)
-    return RequestContext(task, earlier[-EARLIER:], said, len(turns), script)
+    return RequestContext(task, earlier[-_EARLIER:], said, len(turns), script)

@@ -20,7 +20,7 @@ from treadle.service.context import ServiceContext
 from treadle.service.operations import Operations
 
 NOBODY = Caller("", scopes=())
-MOST_COUNTED = 100  # open requests, for the badge
+_MOST_COUNTED = 100  # open requests, for the badge
 
 # A redirect names one of these, so that no link can put words of its own on a page.
 _NOTICES = {
@@ -37,7 +37,7 @@ _NOTICES = {
     "send": "Message sent. The agent hears it at its next turn.",
     "fork": "Forked. The original is untouched.",
     "held": "Recorded. The agent is paused, so its run goes on once it is unpaused.",
-    "pause": "Paused. Running work parks at its next step.",
+    "pause": "Paused. Live runs wait at their next step.",
     "unpause": "Unpaused.",
     "resume": "Resumed.",
     "resume_none": "No failed run could be resumed.",
@@ -116,7 +116,7 @@ class PageContext:
     async def version(self, *facts: object) -> str:
         """Of a page that shows these facts. It changes when they do."""
         if self.sees_inbox:
-            self.waiting = len(await self.operations.inbox(MOST_COUNTED))
+            self.waiting = len(await self.operations.inbox(_MOST_COUNTED))
         return f'"{derive_id(self.waiting, *facts)}"'
 
     def has(self, version: str) -> bool:

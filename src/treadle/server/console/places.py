@@ -14,7 +14,7 @@ from treadle.server.console.labels import label
 from treadle.transcript.projection import Entry, Turn, project, text_in
 from treadle.util.words import safe_lines
 
-SNIPPET = 160  # characters
+_SNIPPET = 160  # characters
 
 
 class Place(NamedTuple):
@@ -44,7 +44,7 @@ def best_match(journals: Mapping[str, Sequence[e.Event]], search: str) -> tuple[
             best, most = place, found
         if most >= wanted:
             break
-    return best and (best, around(unmarked(best.text), search, SNIPPET))
+    return best and (best, around(unmarked(best.text), search, _SNIPPET))
 
 
 def offset_of(text: str, search: str) -> int | None:

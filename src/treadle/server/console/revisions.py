@@ -7,8 +7,8 @@ from typing import Literal
 
 Piece = tuple[Literal["same", "removed", "added"], str]
 
-MOST = 600  # lines or words that are compared one by one, which is slow on more
-AROUND = 80  # characters that are kept on each side of a change
+_MOST = 600  # lines or words that are compared one by one, which is slow on more
+_AROUND = 80  # characters that are kept on each side of a change
 
 _WORD = re.compile(r"\s+|\S+")
 
@@ -20,7 +20,7 @@ def revision(old: str, new: str) -> Iterator[Piece]:
         )
         for gone, come in words:
             if gone == come:
-                yield "same", gone if len(gone) < 3 * AROUND else f"{gone[:AROUND]} […] {gone[-AROUND:]}"
+                yield "same", gone if len(gone) < 3 * _AROUND else f"{gone[:_AROUND]} […] {gone[-_AROUND:]}"
             else:
                 yield "removed", gone
                 yield "added", come
@@ -28,7 +28,7 @@ def revision(old: str, new: str) -> Iterator[Piece]:
 
 def _compared(old: Sequence[str], new: Sequence[str]) -> list[tuple[str, str]]:
     """Both texts, in stretches that correspond."""
-    if max(len(old), len(new)) > MOST:
+    if max(len(old), len(new)) > _MOST:
         return [("".join(old), "".join(new))]
     changes = SequenceMatcher(str.isspace, old, new).get_opcodes()
     return [("".join(old[a:b]), "".join(new[c:d])) for _, a, b, c, d in changes]

@@ -6,13 +6,13 @@ from typing import get_args
 from zoneinfo import ZoneInfo
 
 from treadle.core.errors import ConfigError
-from treadle.core.ports.store import Query
-from treadle.server.schemas import OutcomeName
+from treadle.core.ports.store import OutcomeName, Query
+from treadle.util.text import pairs
 
 NAMES = ("agent", "outcome", "search", "period", "since", "until", "zone", "label")
 OUTCOMES = get_args(OutcomeName)
 PERIODS = {"1h": "Last hour", "night": "Last night", "24h": "Last 24 hours", "168h": "Last 7 days"}
-NIGHT = 18, 8  # the hours at which it begins and ends
+_NIGHT = 18, 8  # the hours at which it begins and ends
 
 
 def query_of(chosen: dict[str, str]) -> Query:
@@ -21,16 +21,14 @@ def query_of(chosen: dict[str, str]) -> Query:
         raise ConfigError(f"There is no such outcome. Choose from {', '.join(OUTCOMES)}.")
     zone = _zone(chosen["zone"])
     since, until = _period(chosen["period"], zone)
-    name, equals, value = chosen["label"].partition("=")
-    if chosen["label"] and not (name and equals):
-        raise ConfigError("Write a label as NAME=VALUE, such as user=12.")
+    labels = pairs(filter(None, [chosen["label"]]))
     return Query(
         chosen["agent"] or None,
         chosen["outcome"] or None,
         chosen["search"] or None,
         _moment(chosen["since"], zone) or since,
         _moment(chosen["until"], zone) or until,
-        labels={name.strip(): value.strip()} if name else {},
+        labels={name.strip(): value.strip() for name, value in labels.items()},
     )
 
 
@@ -47,7 +45,7 @@ def _period(name: str, zone: tzinfo) -> tuple[float | None, float | None]:
     if name != "night":
         return time.time() - 3600 * int(name[:-1]) if name else None, None
     midnight = datetime.now(zone).replace(hour=0, minute=0, second=0, microsecond=0)
-    begins, ends = midnight + timedelta(days=-1, hours=NIGHT[0]), midnight + timedelta(hours=NIGHT[1])
+    begins, ends = midnight + timedelta(days=-1, hours=_NIGHT[0]), midnight + timedelta(hours=_NIGHT[1])
     return begins.timestamp(), ends.timestamp()
 
 

@@ -30,15 +30,15 @@ from treadle.transcript.summaries import summaries_of
 from treadle.util import words
 
 PAGE = 50  # runs
-SEARCH_PAGE = 20  # fewer, since the journal of each is read for its snippet
-TEXT_PAGE = 100_000  # characters
-TICK = 5  # seconds between updates of the time that a working run has taken
+_SEARCH_PAGE = 20  # fewer, since the journal of each is read for its snippet
+_TEXT_PAGE = 100_000  # characters
+_TICK = 5  # seconds between updates of the time that a working run has taken
 
 
 async def listing(ctx: PageContext) -> Response:
     operations, reads = ctx.operations, ctx.caller.may("read")
     page, chosen = ctx.number("page"), {name: ctx.query(name) for name in run_filters.NAMES}
-    size = SEARCH_PAGE if chosen["search"] else PAGE
+    size = _SEARCH_PAGE if chosen["search"] else PAGE
     query = replace(run_filters.query_of(chosen), limit=size + 1, offset=(page - 1) * size)
 
     async def find() -> tuple[list[Summary], dict[str, tuple[Place, str] | None]]:
@@ -92,7 +92,7 @@ async def one(ctx: PageContext) -> Response:
     deliveries = await operations.deliveries(run=summary.run) if may_read else []
     moved = [(each.updated, each.turns, type(each.outcome)) for each in tree]
     asked, now = [(each.id, each.edit_error) for each in requests], time.time()
-    facts = moved, run_status, stranded, driven and now // TICK, asked, deliveries
+    facts = moved, run_status, stranded, driven and now // _TICK, asked, deliveries
     if ctx.has(version := await ctx.version(*facts)):
         return Response(status_code=304)
     journals, turn = await operations.journals(summary.run), ctx.number("turn", sys.maxsize)
@@ -198,14 +198,14 @@ async def fork(ctx: PageContext) -> Response:
 async def _paged(
     ctx: PageContext, summary: Summary, title: str, text: str, route: str, which: dict[str, int]
 ) -> Response:
-    pages = max(len(text) - 1, 0) // TEXT_PAGE + 1
+    pages = max(len(text) - 1, 0) // _TEXT_PAGE + 1
     found = await asyncio.to_thread(offset_of, text, ctx.query("find"))
-    page = min(ctx.number("page", (found or 0) // TEXT_PAGE + 1), pages)
+    page = min(ctx.number("page", (found or 0) // _TEXT_PAGE + 1), pages)
     return await ctx.page(
         "text.html",
         summary=summary,
         title=title,
-        text=text[(page - 1) * TEXT_PAGE : page * TEXT_PAGE],
+        text=text[(page - 1) * _TEXT_PAGE : page * _TEXT_PAGE],
         size=len(text),
         found=found is not None,
         route=route,

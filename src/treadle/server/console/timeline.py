@@ -11,7 +11,7 @@ from treadle.transcript.projection import Projection
 
 Kind = Literal["model", "tool", "agents", "waiting"]
 
-LONGEST_PAUSE = 0.2  # as drawn, against all the work; an hour's wait would leave no room for a minute's work
+_LONGEST_PAUSE = 0.2  # as drawn, against all the work; an hour's wait would leave no room for a minute's work
 MOST_BARS = 160  # in a lane; more are merged
 
 
@@ -115,7 +115,7 @@ def _scale(work: list[Interval], first: float, last: float) -> tuple[Callable[[f
         reached = max(reached, span.end)
     pauses.append((reached, last))
     longest = (
-        LONGEST_PAUSE * (last - first - sum(end - start for start, end in pauses)) if work else last - first
+        _LONGEST_PAUSE * (last - first - sum(end - start for start, end in pauses)) if work else last - first
     )
     times, places = [first], [0.0]
     for start, end in pauses:

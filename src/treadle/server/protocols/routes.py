@@ -11,7 +11,7 @@ from treadle.util.threads import preload
 if TYPE_CHECKING:
     from treadle.server.protocols.mcp.endpoint import Endpoint
 
-MAX_THREAD = 16 * 2**20  # bytes; an AG-UI client sends the whole conversation each time
+_MAX_THREAD = 16 * 2**20  # bytes; an AG-UI client sends the whole conversation each time
 
 
 def router() -> APIRouter:
@@ -31,7 +31,7 @@ def router() -> APIRouter:
     @routes.post("/ag-ui/{agent}")
     async def ag_ui(agent: str, request: Request, service: ServiceDep, caller: CallerDep) -> Response:
         served = Operations(service, caller).agent(agent)
-        body = await body_of(request, MAX_THREAD)
+        body = await body_of(request, _MAX_THREAD)
         await preload("treadle.server.protocols.agui")
         from treadle.server.protocols.agui import respond
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-MAX_LINE = 64 * 2**20  # bytes
+_MAX_LINE = 64 * 2**20  # bytes
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -32,7 +32,7 @@ async def streams(incoming: int, outgoing: int) -> AsyncIterator[Streams]:
 
     threading.Thread(target=copy_input, daemon=True).start()
     (output_thread := threading.Thread(target=copy_output, daemon=True)).start()
-    reader, writer = await asyncio.open_connection(sock=ours, limit=MAX_LINE)
+    reader, writer = await asyncio.open_connection(sock=ours, limit=_MAX_LINE)
     try:
         yield reader, writer
     finally:

@@ -14,8 +14,8 @@ from treadle.service.access import Caller
 from treadle.service.context import ServiceContext
 from treadle.service.errors import Unavailable
 
-MAX_SESSIONS = 1000  # of one token
-GRACE = 1.5  # seconds for open calls to say that the service is stopping
+_MAX_SESSIONS = 1000  # of one token
+_GRACE = 1.5  # seconds for open calls to say that the service is stopping
 
 
 class Endpoint(Response):
@@ -27,7 +27,7 @@ class Endpoint(Response):
             raise Unavailable("The service is stopping. Try again shortly.")
         server = server_for(ServiceRunClient(service, caller))
         self._manager = StreamableHTTPSessionManager(
-            server, max_request_body_size=LARGEST_BODY, max_sessions=MAX_SESSIONS
+            server, max_request_body_size=LARGEST_BODY, max_sessions=_MAX_SESSIONS
         )
         self._ready = asyncio.Event()
         self.task = asyncio.create_task(self._serve(service), context=contextvars.Context())
@@ -37,7 +37,7 @@ class Endpoint(Response):
             self._ready.set()
             while not service.tree.shutting_down:
                 await asyncio.sleep(0.5)
-            await asyncio.sleep(GRACE)
+            await asyncio.sleep(_GRACE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._ready.wait()

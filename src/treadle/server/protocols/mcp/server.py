@@ -33,7 +33,7 @@ from treadle.util.words import pretty
 
 Result = types.CallToolResult | types.InputRequiredResult
 
-HEARTBEAT = 15.0  # seconds; clients give up on a call that says nothing for a minute
+_HEARTBEAT = 15.0  # seconds; clients give up on a call that says nothing for a minute
 
 _INPUT = {
     "type": "object",
@@ -88,12 +88,7 @@ def _tool(name: str, agent: Agent[Any]) -> types.Tool:
 
 class _Call:
     def __init__(self, client: RunClient, agent: Agent[Any], context: ServerRequestContext[Any]) -> None:
-        self._client, self._agent, self._context, self._session = (
-            client,
-            agent,
-            context,
-            context.session,
-        )
+        self._client, self._agent, self._context, self._session = client, agent, context, context.session
         self._steps, self._activity = 0, "Starting"
         peer = self._session.client_params
         self._by = f"MCP client {peer.client_info.name}" if peer else "an MCP client"
@@ -167,7 +162,7 @@ class _Call:
 
     async def _heartbeat(self) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT)
+            await asyncio.sleep(_HEARTBEAT)
             await self._report()
 
     async def _report(self) -> None:
