@@ -82,6 +82,10 @@ def test_a_junk_option_is_taken_or_refused():
         assert treadle(*chance.choice(commands), value).exit_code in (0, 2, 5), (seed, value)
 
 
+def test_a_limit_that_no_float_holds_is_refused():
+    assert "must be below" in treadle("run", "Hi", "--max-turns", "9" * 400).stderr
+
+
 def test_a_time_is_never_taken_for_a_number_of_seconds():
     assert options.when("1767000000.5") == 1767000000.5
     assert options.when("90") == pytest.approx(time.time() - 90, abs=60)

@@ -61,7 +61,7 @@ def test_an_approver_changes_an_argument_and_a_reviewer_the_answer(wire):
     )
     [request] = park()["requests"]
     for wrong, code, why in [
-        ("to", 2, "Write NAME=JSON"),
+        ("to", 2, "Write NAME=VALUE"),
         ("too=bob", 2, "no parameter 'too'"),
         ("to=eve", 3, "The edit was not taken: Denied by"),
     ]:

@@ -41,7 +41,7 @@ def pay(to: str, dollars: float, tags: list[str] | None = None) -> str:
 
 
 async def test_junk_is_taken_or_refused():
-    model = ScriptedModel(lambda view: call("pay", to="ann", dollars=1))
+    model = ScriptedModel(*[call("pay", to="ann", dollars=1)] * ROUNDS)
     agent = Agent(model, name="clerk", tools=[pay], permissions={"ask": ["pay"]})
     transport = httpx2.ASGITransport(create_app(Service([agent], token=TOKEN)))
     headers = {"authorization": f"Bearer {TOKEN}"}

@@ -3,6 +3,7 @@
 import csv
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import BinaryIO, NamedTuple, TextIO
@@ -93,7 +94,8 @@ def _objects(source: _Source, fields: Sequence[str]) -> Rows:
                 cells = [_as_text(each) for each in row.values()]
             except (msgspec.DecodeError, RecursionError) as error:
                 raise source.error(number, f"It is not one whole JSON object. {error}.") from None
-            yield number, {field: cells[_column(source, number, [*row], field)] for field in fields}, cells
+            columns = _columns(source, number, [*row], fields)
+            yield number, {field: cells[place] for field, place in columns.items()}, cells
 
 
 def _as_text(value: msgspec.Raw) -> str:
@@ -106,7 +108,7 @@ def _table(source: _Source, fields: Sequence[str], warn: Callable[[str], None]) 
     csv.field_size_limit(_LONGEST_LINE)
     if (header := _header(source, fields)) is None:
         return
-    columns = {field: _column(source, header.line, header.cells, field) for field in fields}
+    columns = _columns(source, header.line, header.cells, fields)
     width, line, cells = len(header.cells), header.line, header.cells
     for line, cells in _records(source, header.separator):
         if line < header.line:
@@ -162,28 +164,33 @@ def _header(source: _Source, fields: Sequence[str]) -> _Header | None:
         raise errors[0]
 
     def rank(each: _Header) -> tuple[int, int, int]:
-        return sum(bool(_places(each.cells, field)) for field in fields), len(each.cells), -each.line
+        return sum(map(bool, _places(each.cells, fields).values())), len(each.cells), -each.line
 
     return max(candidates, key=rank, default=None)
 
 
-def _column(source: _Source, line: int, names: Sequence[str], field: str) -> int:
-    if len(places := _places(names, field)) == 1:
-        return places[0]
-    if places:
-        raise source.error(line, f"{len(places)} columns are called {field!r}. Rename all but one.")
-    known = ", ".join(repr(name[:40]) for name in names[:20])
-    raise source.error(
-        line,
-        f"There is no column {field!r}, only {known}.{suggest(field, names)} "
-        f"For braces that are text, write {{{{{field}}}}}.",
-    )
+def _columns(source: _Source, line: int, names: Sequence[str], fields: Sequence[str]) -> dict[str, int]:
+    found = _places(names, fields)
+    for field, places in found.items():
+        if len(places) > 1:
+            raise source.error(line, f"{len(places)} columns are called {field!r}. Rename all but one.")
+        if not places:
+            known = ", ".join(repr(name[:40]) for name in names[:20])
+            raise source.error(
+                line,
+                f"There is no column {field!r}, only {known}.{suggest(field, names)} "
+                f"For braces that are text, write {{{{{field}}}}}.",
+            )
+    return {field: place for field, [place] in found.items()}
 
 
-def _places(names: Sequence[str], field: str) -> list[int]:
-    """By its exact name, or else without regard to case, spaces, hyphens and underscores."""
-    exact = [place for place, name in enumerate(names) if name == field]
-    return exact or [place for place, name in enumerate(names) if _loose(name) == _loose(field)]
+def _places(names: Sequence[str], fields: Sequence[str]) -> dict[str, list[int]]:
+    """Of each field: by its exact name, or else without regard to case, spaces, hyphens and underscores."""
+    exact, loose = defaultdict(list), defaultdict(list)
+    for place, name in enumerate(names):
+        exact[name].append(place)
+        loose[_loose(name)].append(place)
+    return {field: exact[field] or loose[_loose(field)] for field in fields}
 
 
 def _loose(name: str) -> str:

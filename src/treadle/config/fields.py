@@ -168,8 +168,9 @@ def limits(value: object) -> Limits:
         }
     checked = record(Limits, given, "limits")
     for name, amount in msgspec.structs.asdict(checked).items():
-        if amount is not None and not 0 < amount < math.inf and (name, amount) != ("outage", 0):
-            raise ConfigError(f"limits: '{name}' must be above zero, not {amount}.")
+        if amount is not None and not 0 < amount < 1e100 and (name, amount) != ("outage", 0):
+            bound = "below 1e100" if 0 < amount < math.inf else "above zero"
+            raise ConfigError(f"limits: '{name}' must be {bound}, not {amount}.")
     return checked
 
 

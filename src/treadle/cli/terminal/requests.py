@@ -41,7 +41,7 @@ def describe(request: Request) -> list[Line]:
     if request.kind in ("question", "review"):
         body = [*block(request.text), *attached(request.run, request.attachments)]
         if request.preview:
-            body += [[], *block(f"Escalated with the note: {request.preview}", "yellow")]
+            body += [[], *block(f"Escalated with this note: {request.preview}", "yellow")]
     else:
         body = [[Span(request.tool or "", "bold")], *_arguments(request.arguments)]
         if request.preview:
