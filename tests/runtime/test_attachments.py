@@ -112,6 +112,28 @@ async def test_middleware_masks_or_blocks_a_text_file_before_it_is_journalled(mo
     assert "no.txt: Blocked by NoDrafts: No drafts." in wire.seen[-1].results[0]
 
 
+@pytest.mark.parametrize("codec", ["cp1252", "utf-16", "utf-8-sig"])
+async def test_a_text_file_is_masked_in_its_own_encoding(model, codec):
+    model("Done.")
+    text = "name,card,key\r\nJosé Müller,{},{}\r\n"
+    Path("a.csv").write_bytes(text.format("4111 1111 1111 1111", "hunter2-hunter2").encode(codec))
+    done = await Agent(attach="a.csv", middleware=[Mask()], secrets=["hunter2-hunter2"]).run("Go")
+    assert await Runs().attachments(done.run) == {"a.csv": text.format("[card]", "[secret]").encode(codec)}
+
+
+async def test_middleware_can_refuse_a_file_that_is_not_text_and_a_mask_warns_of_one(model, caplog):
+    class OnlyText:
+        def on_result(self, tool, text, context):
+            raise Blocked(text)
+
+    model(lambda seen: "Done.")
+    Path("a.pdf").write_bytes(b"%PDF-1.4\n1 0 obj")
+    refused = await Agent(attach="a.pdf", middleware=[OnlyText()]).run("Go")
+    assert "Blocked by OnlyText: [a.pdf is not text. It has 16 bytes.]" in refused.detail
+    assert (await Agent(attach="a.pdf", middleware=[Mask()]).run("Go")).attachments
+    assert "a.pdf is not text, so middleware could not look inside it" in caplog.text
+
+
 async def test_an_answer_with_too_many_files_is_not_done(model):
     wire = model(lambda seen: "Done.")
     for number in range(MOST_FILES + 1):

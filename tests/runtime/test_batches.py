@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 from support.postgres import postgres, postgres_url  # noqa: F401
 
-from treadle import Agent, ConfigError, Limits, ModelError, Runs
+from treadle import Agent, ConfigError, Context, Limits, ModelError, Runs
 from treadle.core.messages import Reply, Text, Usage, User, text_of
 from treadle.testing import ScriptedModel, call, replay
 
@@ -158,3 +158,32 @@ async def test_a_mistake_is_an_error_before_any_run_starts(wire, prompts, option
     with pytest.raises(ConfigError, match=why):
         await Agent("openai:unpriced").map(prompts, **options)
     assert await Runs().list() == []
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+async def test_rows_that_are_driven_apart_see_what_the_others_spend_meanwhile(request, database):
+    runs = Runs(request.getfixturevalue("postgres_url") if database == "postgresql" else None)
+    turns, reached, may_go_on = [], asyncio.Event(), asyncio.Event()
+
+    async def start() -> str:
+        return "Started."
+
+    async def work(context: Context) -> str:
+        if context.labels["row"] == "1":
+            reached.set()
+            await may_go_on.wait()
+        return str(len(turns))
+
+    def reply(view):
+        turns.append(view)
+        return Reply((call("work" if view.messages[1:] else "start"),), "tools", Usage(5, 5))
+
+    agent = Agent(ScriptedModel(*[reply] * 20), tools=[start, work], permissions={"ask": ["start"]})
+    parked = await agent.map(["a", "b"], limits=Limits(tokens=60), store=runs.store)
+    one, two = [await runs.approve(each.requests[0].id) for each in parked]
+    slow = asyncio.create_task(agent.resume(one, store=runs.store))
+    await reached.wait()
+    quick = await agent.resume(two, store=runs.store)
+    may_go_on.set()
+    assert (names([await slow, quick]), len(turns)) == (["limit", "limit"], 6)
+    runs.store.close()

@@ -11,6 +11,10 @@ from support.wire import call, calls, say
 
 from treadle import Agent, Context, Limits, Price, Runs, Settings, Usage, events, tool
 from treadle.core.messages import Reply, Text, User, View
+from treadle.runtime import launch
+from treadle.runtime.prompts import content_of
+from treadle.testing import ScriptedModel
+from treadle.testing import call as scripted_call
 
 PRICE = Price(input=3, output=15)
 EACH = (100, 1150)  # tokens in and out
@@ -139,3 +143,19 @@ async def test_what_a_grandchild_has_spent_is_in_the_roots_total_while_it_still_
     )
     boss = member("boss", agents=[member("m", agents=[member("w", tools=[look])])], price=PRICE)
     assert (await boss.run("Go", run_id="r1")).output == "Seen."
+
+
+async def test_a_run_that_stops_short_of_its_time_limit_says_how_much_it_used():
+    now = [1000.0]
+
+    def slow(view):
+        now[0] += 187
+        return "Half of it." if view.tool_choice == "none" else scripted_call("look")
+
+    def look() -> str:
+        return "Nothing."
+
+    tree, agent = launch.new_tree({}), Agent(ScriptedModel(slow, slow), tools=[look], limits=Limits(time=480))
+    tree.clock = lambda: now[0]
+    outcome = await launch.start(tree, agent.spec, content_of("Go."), {})
+    assert outcome.detail.startswith("After 374 seconds, too little was left of the limit of 480 seconds")

@@ -524,3 +524,15 @@ async def test_so_does_an_export_in_which_the_addresses_are_redacted(tmp_path):
     await export((await agent.run(TASK)).run, tmp_path / "run.jsonl", redact=patterns)
     assert (await replay(tmp_path / "run.jsonl", agent, redact=patterns)).difference is None
     assert (await replay(tmp_path / "run.jsonl", replace(agent, guard=False), redact=patterns)).difference
+
+
+async def test_a_misspelt_name_is_a_warning_in_a_team_too():
+    child = guarded(name="child", guard={"read_only": ["raed_inbox"]})
+    guard = {"untrusted": ["read_inbox", "read_inbx"], "destinations": {"send": ["too"]}}
+    model, updates = ScriptedModel(call("dispatch_agent", agent="child", task="Work."), "Done."), []
+    await Agent(model, agents=[child], guard=guard).run(TASK, watch=updates.append)
+    assert [each.event.text for each in updates if getattr(each.event, "topic", "") == "warning"] == [
+        "The guard's 'read_inbx' matches none of the tools. Did you mean 'read_inbox'?",
+        "The guard's destination 'too' is not a parameter of send. Did you mean 'to'?",
+        "The guard's 'raed_inbox' matches none of the tools. Did you mean 'read_inbox'?",
+    ]

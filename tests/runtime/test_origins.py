@@ -13,7 +13,7 @@ from support.needs import need
 from treadle import Agent, Context, Limits, Peers, Runs, export, fork, tool
 from treadle import events as e
 from treadle.core.messages import Text
-from treadle.testing import ScriptedModel, call
+from treadle.testing import ScriptedModel, call, replay
 
 
 def dispatch(task="Work.", agent="child"):
@@ -196,6 +196,24 @@ async def written(tmp_path):
 async def test_a_file_that_an_exposed_run_wrote_is_untrusted_in_a_later_run(written, reading, expected):
     assert await asked(guarded(reading, to(EVE), **written)) == expected
     assert await asked(guarded(reading, to(EVE), guard={"trusted": "*_file*"}, **written)) is None
+
+
+@pytest.mark.parametrize(
+    ("guard", "expected"),
+    [(True, "waiting"), ({"exempt": ["shell"]}, "done"), ({"trusted": ["shell"]}, "done")],
+)
+async def test_a_run_that_has_read_nothing_does_not_run_such_a_file_unasked(written, guard, expected):
+    options = written | {"tools": ["shell"], "permissions": {"allow": ["shell"]}}
+    outcome = await (agent := guarded(call("shell", command="ls"), guard=guard, **options)).run(TASK)
+    assert outcome.name == expected
+    assert (await replay(outcome.run, agent)).matches
+
+
+async def test_a_command_that_no_stranger_chose_does_not_hold_up_the_next_run(tmp_path):
+    (workspace := tmp_path / "work").mkdir()
+    options = {"tools": ["shell"], "permissions": {"allow": ["shell"]}, "workspace": workspace}
+    for _ in range(2):
+        assert await asked(guarded(call("shell", command="touch a"), **options)) is None
 
 
 async def test_a_failed_check_that_may_quote_such_a_file_is_untrusted(written):

@@ -225,6 +225,16 @@ async def test_an_approval_shows_the_diff_and_runs_nothing_that_was_planted(repo
     assert isinstance(await agent.resume(await Runs().approve(again.id)), Done)
 
 
+async def test_the_diff_covers_repositories_that_setup_cloned_into_subfolders(repo, wire):
+    setup = "for each in app lib docs; do git clone -q ../../repo $each; done"
+    work = "echo two > app/a.txt; rm -r lib; ln -s ../../repo lib"
+    wire.add(call("shell", command=work), call("shell", command="git push"))
+    agent = worker(setup, permissions={"allow": "shell", "ask": "shell(git push*)"})
+    [request] = (await agent.run("Go.")).requests
+    assert request.diff.startswith("In app:\nNot committed:")
+    assert request.diff.endswith("-one\n+two\n[The changes are not shown: lib leads out of the workspace.]\n")
+
+
 async def test_the_diff_names_each_commit_and_leaves_out_what_setup_excluded(repo, wire):
     sh(f"{GIT} commit -qm second --allow-empty", "repo")
     setup = 'git clone -q --depth 1 "file://$PWD/../../repo" . && echo .venv >> .git/info/exclude'

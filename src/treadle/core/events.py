@@ -28,7 +28,17 @@ WAITED = "waited"  # the topic of a note that a wait in place is over
 TRACE = "trace"  # the topic of a note whose text is a W3C traceparent
 
 Verdict = Literal["allow", "ask", "deny"]
-GateCause = Literal["default", "rule", "policy", "definition", "guard", "person", "runtime", "invalid"]
+GateCause = Literal[
+    "default",
+    "rule",
+    "policy",
+    "definition",  # the call would change a file that defines the agent
+    "guard",
+    "workspace",  # the guard, because of what another run left there
+    "person",
+    "runtime",
+    "invalid",
+]
 # Our own words, or the slice [start:end] of a result's text.
 Piece = str | tuple[int, int | None]
 
@@ -353,7 +363,7 @@ class WorkspaceState(Record, frozen=True):
     """How far Treadle is with a run's own folder. Each phase is on disk before the folder is touched."""
 
     phase: Literal["making", "ready", "removing", "removed"]
-    commit: str = ""  # that setup left checked out, if it made a git repository
+    commits: dict[str, str] = {}  # noqa: RUF012 - that setup left checked out, by each repository's folder
 
 
 class Job(Record, frozen=True):

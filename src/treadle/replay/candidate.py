@@ -100,7 +100,11 @@ class Candidate:
     async def gate(self, call: Call, recorded: Ruling | None) -> Ruling:
         # Which files define the agent depends on the workspace as it was, so that part is as recorded.
         today = await self.effects.gate(call, protect=self._live)
-        if not self._live and isinstance(recorded, Gated) and recorded.cause == "definition":
+        cause = recorded.cause if isinstance(recorded, Gated) else None
+        is_guarded = cause == "workspace" and any(
+            agent.guard for agent in self.agents
+        )  # by the store's marks
+        if recorded and (is_guarded or (cause == "definition" and not self._live)):
             return recorded if isinstance(today, Gated) and today.verdict != "deny" else today
         return recorded if recorded and not self._live and self._cannot_tell(call, recorded, today) else today
 

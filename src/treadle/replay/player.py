@@ -99,11 +99,11 @@ class _Unshared:
         """The guard looks in these for a passage to show to a person, and a replay asks nobody."""
         return {}
 
-    async def mark_untrusted(self, path: str) -> None:
-        await self._notes.mark_untrusted(path)
+    async def mark_untrusted(self, path: str, *, steered: bool = False) -> None:
+        await self._notes.mark_untrusted(path, steered=steered)
 
-    async def is_untrusted(self, path: str) -> bool:
-        return await self._notes.is_untrusted(path)
+    async def is_untrusted(self, path: str, *, steered: bool = False) -> bool:
+        return await self._notes.is_untrusted(path, steered=steered)
 
 
 class Player:

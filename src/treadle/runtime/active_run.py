@@ -153,17 +153,19 @@ class ActiveRun:
         def estimate(reply: int) -> Usage:
             return priced(Usage(round(max(tokens, 0)), reply))
 
-        meters = [
-            *(each.meter for each in self.lineage()),
-            *filter(None, [await self._daily(), await self.root._batch()]),
-        ]
+        batch = await self.root._batch()
+        meters = [*(each.meter for each in self.lineage()), *filter(None, [await self._daily(), batch])]
         name, most = self.state.start.agent, settings.max_tokens
         reservation = await spending.reserve(meters, name, estimate, most, self.journal.emit)
         try:
-            reservation.spent = await self._spent()
+            if batch is not None:
+                await self.tree.patiently(batch.share)
+            reservation.spent = await self._spent(batch)
             yield reservation
         finally:
             reservation.release()
+        if batch is not None:
+            await self.tree.patiently(batch.share)
 
     async def _daily(self) -> Meter | None:
         daily = self.tree.daily
@@ -175,10 +177,10 @@ class ActiveRun:
             self._batch_budget = self._batch_budget or found  # a sub-agent may have asked meanwhile
         return self._batch_budget
 
-    async def _spent(self) -> str | None:
+    async def _spent(self, batch: SharedBudget | None) -> str | None:
         if (daily := await self._daily()) is not None and not daily.left()["cost"]:
             return "daily_cost"
-        if (batch := await self.root._batch()) is not None and (reason := batch.spent()):
+        if batch is not None and (reason := batch.spent()):
             return reason
         for each in self.lineage():
             if reason := budget.spent(each.state):

@@ -1,5 +1,6 @@
 """Attaching files to an answer. The bytes are journalled, so no later change to a file reaches anyone."""
 
+import io
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -42,15 +43,25 @@ def capture(run: ActiveRun, path: str | Path, earlier: Captured) -> Captured:
 
 
 async def screened(run: ActiveRun, captured: Captured) -> Captured:
-    """Each text file as the run's middleware leaves it. Raises `ToolError`."""
+    """Each file as the run's middleware leaves it. Raises `ToolError`."""
     kept = captured.copy()
     for name, data in captured.items() if run.middleware.screens_results else ():
-        if (text := _as_text(data)) is not None:
-            try:
-                kept[name] = (await run.middleware.tool_text(TOOL, text)).encode(errors="replace")
-            except Veto as veto:
-                raise ToolError(f"{name}: {veto}") from None
+        try:
+            kept[name] = await _screened(run, name, data)
+        except Veto as veto:
+            raise ToolError(f"{name}: {veto}") from None
     return kept
+
+
+async def _screened(run: ActiveRun, name: str, data: bytes) -> bytes:
+    """Middleware can refuse a file that is not text, by a line about it, but cannot change it."""
+    if (decoded := await in_thread(_decoded, data)) is not None:
+        text, codec = decoded
+        new = await run.middleware.tool_text(TOOL, text)
+        return data if new == text else new.encode(codec, "replace")
+    await run.middleware.tool_text(TOOL, f"[{name} is not text. It has {len(data):,} bytes.]")
+    run.journal.warn(f"attach: {name} is not text, so middleware could not look inside it.")
+    return data
 
 
 def record(run: ActiveRun, captured: Captured) -> None:
@@ -108,18 +119,24 @@ def _matches(folder: "Folder", pattern: str) -> Iterator[str]:
 
 
 def _without_secrets(data: bytes, name: str, secrets: list[str]) -> bytes:
-    """A secret is masked in UTF-8 text. A mask would corrupt any other file, so that is refused."""
-    spellings = (secret.encode(codec) for secret in secrets for codec in ("utf-8", "utf-16-le", "utf-16-be"))
-    if not any(each in data for each in spellings):
-        return data
-    if (text := _as_text(data)) is None:
+    """A secret is masked in text. A mask would corrupt any other file, so that is refused."""
+    spellings = [secret.encode(codec) for secret in secrets for codec in ("utf-8", "utf-16-le", "utf-16-be")]
+    if any(each in data for each in spellings) and (decoded := _decoded(data)) is not None:
+        text, codec = decoded
+        for secret in secrets:
+            text = text.replace(secret, MARK)
+        data = text.encode(codec, "replace")
+    if any(each in data for each in spellings):
         raise ToolError(f"{name} holds a secret, so it cannot be attached. Make it again without that.")
-    for secret in secrets:
-        text = text.replace(secret, MARK)
-    return text.encode()
+    return data
 
 
-def _as_text(data: bytes) -> str | None:
-    with suppress(UnicodeDecodeError):
-        return None if b"\0" in data else data.decode()
+def _decoded(data: bytes) -> tuple[str, str] | None:
+    """A text file's text, with its line ends and byte order mark, and its codec."""
+    from treadle.tools.results import media_type
+    from treadle.util.encoding import detect_file
+
+    if media_type(data) is None and (encoding := detect_file(io.BytesIO(data))) is not None:
+        with suppress(UnicodeDecodeError):
+            return None if "\0" in (text := data.decode(encoding.name)) else (text, encoding.name)
     return None

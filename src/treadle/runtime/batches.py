@@ -11,6 +11,7 @@ import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -70,6 +71,9 @@ class Result(NamedTuple):
     number: int
     outcome: Outcome[Any]  # with no `run`, if the row was never started
     is_old: bool = False  # it had ended before this attempt at the batch
+
+
+OnResult = Callable[[Result], Awaitable[None]]
 
 
 def _words(content: tuple[Content, ...]) -> bytes:
@@ -152,7 +156,7 @@ class Batch:
             for events in (await self.store.journals(run.run)).values()
         )
 
-    async def attempt(self, name: str, on_result: Callable[[Result], Awaitable[None]]) -> bool:
+    async def attempt(self, name: str, on_result: OnResult) -> bool:
         """Drive it, and say whether it has come to an end. Until then, the store keeps its budget."""
         has_ended = True
 
@@ -161,26 +165,31 @@ class Batch:
             has_ended &= isinstance(result.outcome, Done | Refused | Incomplete)
             await on_result(result)
 
-        await self.store.set_batch_budget(key := self.key(_checked_name(name)), self._limits)
-        await self.drive(name, note)
+        key = self.key(_checked_name(name))
+        spent = await spent_by_batch(self.store, key, self._limits)  # or going on would renew the budget
+        await self.store.set_batch_budget(key, self._limits, spent)
+        shared = SharedBudget(self._limits, spent, partial(self.store.charge_batch, key))
+        await self._drive(name, note, shared, lambda number: Staging())
         if has_ended:
-            await self.store.set_batch_budget(key, None)
+            await self.store.set_batch_budget(key, None, NO_USAGE)
         return has_ended
 
     async def drive(
         self,
         name: str,
-        on_result: Callable[[Result], Awaitable[None]],
+        on_result: OnResult,
         *,
         spent: Usage = NO_USAGE,
         staging: Callable[[int], Staging] = lambda number: Staging(),
     ) -> None:
-        """Results come as their rows end. Cancelling this cancels the rows that are under way.
+        """As `attempt`, with no budget in the store. `spent` is what others have used of its limits."""
+        spent += await spent_by_batch(self.store, self.key(name), self._limits)
+        await self._drive(name, on_result, SharedBudget(self._limits, spent), staging)
 
-        `spent` is what other batches have used of the same limits.
-        """
-        spent += await spent_by_batch(self.store, self.key(name), self._limits)  # or going on would renew it
-        shared = SharedBudget(self._limits, spent)
+    async def _drive(
+        self, name: str, on_result: OnResult, shared: SharedBudget, staging: Callable[[int], Staging]
+    ) -> None:
+        """Results come as their rows end. Cancelling this cancels the rows that are under way."""
         self._tree, rows = dataclasses.replace(self._tree, batch=shared), self._rows(name)
 
         async def work() -> None:

@@ -22,9 +22,7 @@ from treadle.util.text import suggest
 _OF_EACH_ARGUMENT = ("$schema", "$defs", "definitions", "properties")  # the keywords of a schema
 
 
-async def post(
-    tree: TreeContext, request: Request, decision: Decision, ancestors: Sequence[str] = ()
-) -> None:
+async def post(tree: TreeContext, request: Request, decision: Decision, ancestors: Sequence[str]) -> None:
     """It also wakes the runs above that one."""
     try:
         decision = _checked(request, decision)

@@ -5,6 +5,7 @@ records how a run stopped.
 """
 
 import asyncio
+import time
 from collections import defaultdict
 from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
@@ -32,12 +33,13 @@ from treadle.core.state import stopped
 from treadle.runtime import decisions, outages, repeats, subagents, turns
 from treadle.runtime.active_run import ActiveRun
 from treadle.runtime.call import perform_call
-from treadle.runtime.context import TreeContext
+from treadle.runtime.context import Ask, TreeContext
 from treadle.runtime.effects import Effects, OpenEffects
 from treadle.runtime.journal import Journal
 from treadle.runtime.live_effects import open_live
 
 SHORT_SLEEP = 60.0  # seconds; outside a service, a longer one parks
+GATHER_TIME = 0.2  # seconds within which approvals that are given in place are posted together
 UNSCREENED = "(Left out, since the run was cancelled before its middleware could see this.)"
 
 
@@ -69,6 +71,7 @@ class _Driver:
         self._effects: Effects | None = None
         self._setup: Setup | None = None  # of the effects, as last compared with the journal's
         self._edits: defaultdict[str, list[Decision]] = defaultdict(list)  # tried in place, by request
+        self._posted: dict[str, e.Decided] = {}  # by request: made in place, and so screened already
 
     async def drive(self) -> Outcome[Any]:
         """The loop has a task of its own, so that a cancel tears no write."""
@@ -191,16 +194,17 @@ class _Driver:
             )
 
     async def _screen(self, mail: e.Event) -> e.Event:
-        """A message meets the middleware where it enters. Whoever posts these has no agent at hand."""
+        """A message meets the middleware where it enters. Whoever posts these may have no agent at hand."""
         if isinstance(mail, e.EventReceived):
             text = await self._screened(mail.text)
             return replace(mail, text=text) if isinstance(text, str) else text
         if isinstance(mail, e.Decided) and (decision := mail.decision) is not None:
+            if self._posted.pop(mail.request, None) == mail:
+                return mail
             for name in ("text", "answer"):
                 if given := getattr(decision, name):
-                    if not isinstance(
-                        text := await self._screened(given, is_message=decision.verb == "answer"), str
-                    ):
+                    text = await self._screened(given, is_message=decision.verb == "answer")
+                    if not isinstance(text, str):
                         return text
                     decision = replace(decision, **{name: text})
             return replace(mail, decision=decision)
@@ -325,28 +329,48 @@ class _Driver:
     async def _ask_person(self, requests: tuple[Request, ...]) -> bool:
         """Ask whoever is there. False if that leaves everything as it was."""
         journal, tree = self.journal, self.run.tree
-        if (ask := tree.ask) is None:
+        if tree.ask is None:
             return False
+        await journal.commit(sync=True)
+        own = [each for each in requests if each.run == self.state.run]
+        if own and not journal.mail:
+            decided = await self._gather_decisions(tree.ask, own)
+            self.run.discount_wait()
+            await asyncio.gather(*map(self._post, [await self._screen(each) for each in decided]))
+            await journal.commit(fetch=True)
+            expired = (each for each in own if each.expires is not None and each.expires <= tree.clock())
+            if not journal.mail and (request := next(expired, None)):
+                journal.record(e.Decided(request.id))
+                return True
+        return bool(journal.mail) or self.supervisor.aborted
+
+    async def _gather_decisions(self, ask: Ask, requests: list[Request]) -> list[e.Decided]:
+        """Up to one that is slow or may bear on the rest, since each commit writes all the open requests."""
+        tree, decided, began = self.run.tree, list[e.Decided](), time.monotonic()
 
         async def in_turn(request: Request) -> Decision | None:
             async with tree.asking:
                 return await decisions.ask_until_it_fits(ask, request, self._edits[request.id])
 
-        await journal.commit(sync=True)
-        for request in (each for each in requests if each.run == self.state.run):
-            if journal.mail:
-                break
+        for request in requests:
             seconds = None if request.expires is None else request.expires - tree.clock()
-            decision = await self.supervisor.interruptibly(in_turn(request), seconds, ends_at_mail=True)
-            self.run.discount_wait()
-            if decision is not None:
-                with suppress(AlreadyDecided, Expired):
-                    await decisions.post(tree, request, decision)
-            await journal.commit(fetch=True)
-            if not journal.mail and request.expires is not None and request.expires <= tree.clock():
-                journal.record(e.Decided(request.id))
-                return True
-        return bool(journal.mail) or self.supervisor.aborted
+            if self.journal.mail or self.supervisor.aborted or (seconds is not None and seconds <= 0):
+                break
+            if decision := await self.supervisor.interruptibly(in_turn(request), seconds, ends_at_mail=True):
+                decided.append(tree.scrub(e.Decided(request.id, decision, made=tree.clock())))
+                is_plain = not (decision.always or decision.rules or decision.is_edit)
+                if not (is_plain and request.kind == "approval" and time.monotonic() - began < GATHER_TIME):
+                    break
+        return decided
+
+    async def _post(self, screened: e.Event) -> None:
+        """A decision goes through the store, which settles a race with anyone else who decides."""
+        if not isinstance(screened, e.Decided):
+            self.journal.add_mail(screened)
+            return
+        self._posted[screened.request] = screened = self.run.tree.scrub(screened)
+        with suppress(AlreadyDecided, Expired):
+            await self.run.tree.store.post({self.state.run: screened})
 
     async def _stop(self, outcome: Outcome[Any]) -> None:
         state = self.state

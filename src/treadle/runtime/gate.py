@@ -79,11 +79,11 @@ async def _judge(run: ActiveRun, call: Call, tool: Tool, protect: bool) -> Gated
     if guarded is not None and guarded.verdict == "deny":
         return guarded
     if guarded is not None and cause != "definition":
-        verdict, by, cause = "ask", guarded.by, "guard"
+        verdict, by, cause = "ask", guarded.by, guarded.cause
     if verdict != "ask":
         return Gated(call.id, verdict, by, cause=cause)
     person, granted = state.grants.tools.get(spec.name, ("", None))
-    each_time = cause in ("definition", "guard") or (subjects is not None and subjects.unclear)
+    each_time = cause in ("definition", "guard", "workspace") or (subjects is not None and subjects.unclear)
     if granted is not None and granted == state.specs[spec.name] and not each_time:
         return Gated(call.id, "allow", f"{person or 'a person'}, for the rest of this run", cause="person")
     gated = Gated(call.id, "ask", by, cause=cause, origins=guarded.origins if guarded else ())

@@ -66,17 +66,30 @@ async def judge(run: ActiveRun, call: Call, tool: Tool, arguments: Arguments) ->
     slot = run.state.batch[call.id]
     if slot.edit is not None or slot.proposed is not None:  # a person wrote this version, and approved it
         return None
+    verdict: e.Verdict = "deny" if any(each.then == "deny" for each in guards) else "ask"
     if not (source := origins.of_call(run.state, slot)):
-        return None
+        if not await _may_run_steered_files(run, call, tool, arguments, guards):
+            return None
+        by = "the guard, as this command could run files that were written after untrusted text was read"
+        return e.Gated(call.id, verdict, by, cause="workspace")
     if (found := _objection(run, call, tool, arguments, guards)) is None:
         return None
     by = f"the guard, as the run has read untrusted text from {source} and {found.reason}"
     if len(found.origins) > MOST_ORIGINS:
         by += f" ({len(found.origins):,} values, of which {MOST_ORIGINS} are listed)"
     listed = found.origins[:MOST_ORIGINS]
-    if any(each.then == "deny" for each in guards):
-        return e.Gated(call.id, "deny", by, cause="guard", origins=listed)
-    return e.Gated(call.id, "ask", by, cause="guard", origins=await _traced(run, listed))
+    traced = listed if verdict == "deny" else await _traced(run, listed)
+    return e.Gated(call.id, verdict, by, cause="guard", origins=traced)
+
+
+async def _may_run_steered_files(
+    run: ActiveRun, call: Call, tool: Tool, arguments: Arguments, guards: Sequence[Guard]
+) -> bool:
+    """A run that has read nothing would otherwise run, with a network, what an exposed one left."""
+    if tool.reads is None or tool.writes is not None or guard.is_exempt(tool.spec, guards):
+        return False
+    is_a_way_out = guard.is_checked(guard.marks_of(tool, guards))
+    return is_a_way_out and await is_marked(run, call.tool, tool.reads(arguments), steered=True)
 
 
 def _objection(
@@ -219,10 +232,10 @@ async def before_writing(run: ActiveRun, call: Call, tool: Tool) -> None:
     if (place := _written_by(tool)) is None:
         return
     state = run.state
-    source = origins.of_call(state, state.batch[call.id]) or (call.tool in state.origins.tools)
-    if source or await reads_a_marked_file(run, call, tool):
+    steered = bool(origins.of_call(state, state.batch[call.id]))
+    if steered or call.tool in state.origins.tools or await reads_a_marked_file(run, call, tool):
         path = os.path.realpath(place(arguments_of(call)))
-        await run.tree.patiently(lambda: run.tree.store.mark_untrusted(path))
+        await run.tree.patiently(lambda: run.tree.store.mark_untrusted(path, steered=steered))
 
 
 async def before_setup(run: ActiveRun, workspace: str) -> None:
@@ -241,8 +254,9 @@ async def reads_a_marked_file(run: ActiveRun, call: Call, tool: Tool) -> bool:
     return await is_marked(run, call.tool, path)
 
 
-async def is_marked(run: ActiveRun, reader: str, path: Path) -> bool:
-    """Whether a run that had read untrusted text may have written this file, or any in this folder."""
+async def is_marked(run: ActiveRun, reader: str, path: Path, *, steered: bool = False) -> bool:
+    """Whether this file, or any in this folder, may hold untrusted text."""
     if trusts(run.agents, reader):
         return False
-    return await run.tree.patiently(lambda: run.tree.store.is_untrusted(os.path.realpath(path)))
+    real = os.path.realpath(path)
+    return await run.tree.patiently(lambda: run.tree.store.is_untrusted(real, steered=steered))

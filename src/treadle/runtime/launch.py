@@ -74,11 +74,15 @@ def first_event(agent: AgentSpec, options: StartOptions) -> Started:
     run = options.get("run_id")
     if run and not (isinstance(run, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", run)):
         raise ConfigError(f"A run id is 1 to 64 letters, digits, '_' or '-', not {run!r}.")
-    scope = options.get("scope")
-    if not isinstance(scope, str | None):
-        raise ConfigError(f"scope must be text, not {type(scope).__name__}.")
+    scope = None if options.get("scope") is None else checked_scope(options["scope"])
     labels, dry_run = checked(options.get("labels") or {}), bool(options.get("dry_run"))
     return started(agent, run, scope=scope, labels=labels, dry_run=dry_run)
+
+
+def checked_scope(scope: object) -> str:
+    if not isinstance(scope, str):
+        raise ConfigError(f"scope must be text, not {type(scope).__name__}.")
+    return scope
 
 
 async def message(

@@ -17,7 +17,7 @@ from treadle.core.state import last_setup, summarise
 from treadle.core.summary import Summary
 from treadle.runtime import decisions, driver, workspaces
 from treadle.runtime.agent import Agent, load
-from treadle.runtime.launch import Location, new_tree
+from treadle.runtime.launch import Location, checked_scope, new_tree
 
 if TYPE_CHECKING:
     import builtins
@@ -143,9 +143,7 @@ class Runs:
 
     async def forget(self, scope: str) -> int:
         """Erase the notes of the runs that were given this `scope`. Returns how many notes that was."""
-        if not isinstance(scope, str):
-            raise ConfigError(f"scope must be text, not {type(scope).__name__}.")
-        count = await self.store.forget(memory_scope("", scope))
+        count = await self.store.forget(memory_scope("", checked_scope(scope)))
         await self.store.wipe()
         return count
 

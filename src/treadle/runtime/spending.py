@@ -3,9 +3,10 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from treadle.core.events import Progress
 from treadle.core.labels import BATCH_KEY
@@ -17,6 +18,8 @@ from treadle.core.state import State
 
 ASSUMED_REPLY = 8_192  # tokens, for an agent that sets no `max_tokens`
 _PAGE = 500  # of a batch's runs, read at once
+
+Charge = Callable[[Usage], Awaitable[Usage | None]]  # as `Store.charge_batch`
 
 
 @dataclass(eq=False)
@@ -56,9 +59,8 @@ class Meter:
         tried = reservation.agent in self._dearest
         known = [reservation.estimate if tried else reservation.wide, *self._dearest.values()]
         unpriced = not tried and reservation.wide.cost is None
-        return max(each.tokens for each in known), math.inf if unpriced else max(
-            each.cost or 0.0 for each in known
-        )
+        cost = math.inf if unpriced else max(each.cost or 0.0 for each in known)
+        return max(each.tokens for each in known), cost
 
     async def wait(self) -> None:
         self._freed.clear()
@@ -78,34 +80,47 @@ class Meter:
 class SharedBudget(Meter):
     """The limits on all the runs of a batch together. Its time runs from now."""
 
-    def __init__(self, limits: Limits, used: Usage) -> None:
+    def __init__(self, limits: Limits, used: Usage, charge: Charge | None = None) -> None:
+        """`charge` is how it learns what the batch's other drivers spend, if it may have any."""
         super().__init__(self._left)
-        self._limits, self._used, self._began = limits, used, time.monotonic()
-        self._working: dict[str, tuple[State, Usage]] = {}  # each with what `_used` has of it
+        self._limits, self._charge, self._began = limits, charge, time.monotonic()
+        self._elsewhere = used  # by earlier attempts and other drivers
+        self._ended = self._charged = NO_USAGE  # of its own: by runs that have stopped; told to `charge`
+        self._working: dict[str, tuple[State, Usage]] = {}  # each with what it had used before
+        self._sharing = asyncio.Lock()
 
-    def count(self, root: State, before: Usage) -> None:
-        """From now on, all that this run has used beyond `before` counts."""
-        self._working[root.run] = root, before
+    def count(self, root: State) -> None:
+        """From now on, what this run uses counts at once."""
+        self._working[root.run] = root, root.usage
 
     @contextmanager
     def counting(self, root: State) -> Iterator[None]:
-        """While it is driven, what this run uses counts at once."""
-        self.count(root, before := root.usage)
+        self.count(root)
         try:
             yield
         finally:
-            del self._working[root.run]
-            self._used += root.usage - before
+            self._ended += root.usage - self._working.pop(root.run)[1]
+
+    async def share(self) -> None:
+        """Tell the other drivers what was spent here, and learn what they have spent."""
+        if self._charge is not None and _limits_usage(self._limits):
+            async with self._sharing:
+                own = self._own()
+                total, self._charged = await self._charge(own - self._charged), own
+                self._elsewhere = self._elsewhere if total is None else total - own
 
     def spent(self) -> str | None:
         """The limit of which nothing is left."""
         return next((name for name, rest in self._left().items() if rest <= 0), None)
 
+    def _own(self) -> Usage:
+        return sum((state.usage - before for state, before in self._working.values()), self._ended)
+
     def _left(self) -> dict[str, float]:
         limits = self._limits
         rest = {} if limits.time is None else {"time": limits.time - (time.monotonic() - self._began)}
-        if limits.tokens is not None or limits.cost is not None:
-            used = sum((state.usage - before for state, before in self._working.values()), self._used)
+        if _limits_usage(limits):
+            used = self._elsewhere + self._own()
             if limits.tokens is not None:
                 rest["tokens"] = limits.tokens - used.tokens
             if limits.cost is not None:  # an unknown cost cannot be shown to be under the limit
@@ -113,13 +128,17 @@ class SharedBudget(Meter):
         return rest
 
 
-async def spent_by_batch(store: Store, key: str, limits: Limits, but: str = "") -> Usage:
-    """By all its runs so far, `but` one. With nothing to hold it against, it is not worked out."""
+def _limits_usage(limits: Limits) -> bool:
+    return limits.tokens is not None or limits.cost is not None
+
+
+async def spent_by_batch(store: Store, key: str, limits: Limits) -> Usage:
+    """By all its runs so far. With nothing to hold it against, it is not worked out."""
     spent, offset = NO_USAGE, 0
-    while (limits.cost is not None or limits.tokens is not None) and (
+    while _limits_usage(limits) and (
         page := await store.runs(Query(limit=_PAGE, offset=offset, labels={BATCH_KEY: key}))
     ):
-        spent, offset = sum((each.usage for each in page if each.run != but), spent), offset + _PAGE
+        spent, offset = sum((each.usage for each in page), spent), offset + _PAGE
     return spent
 
 
@@ -127,8 +146,8 @@ async def budget_of_row(store: Store, root: State) -> SharedBudget | None:
     """For a row that is driven outside its batch, as after an approval."""
     if (limits := await store.batch_budget(key := root.start.labels[BATCH_KEY])) is None:
         return None
-    shared = SharedBudget(limits, await spent_by_batch(store, key, limits, but=root.run))
-    shared.count(root, NO_USAGE)
+    shared = SharedBudget(limits, NO_USAGE, partial(store.charge_batch, key))
+    shared.count(root)
     return shared
 
 

@@ -18,6 +18,7 @@ class Supervisor:
         self.calls: set[asyncio.Task[None]] = set()
         self.woken = asyncio.Event()  # a call ended, mail came, or the driver was interrupted
         self._fetches: set[asyncio.Task[None]] = set()  # of mail
+        self._fetching, self._fetch_is_due = asyncio.Lock(), False
         self._fault: BaseException | None = None  # of the store, in a call or a fetch
         self._waiting: asyncio.Timeout | None = None  # the wait that `_interrupt` cuts short
         self._ends_at_mail = False  # any mail ends that wait, and not only a cancel
@@ -67,11 +68,15 @@ class Supervisor:
         return result
 
     def on_mail(self) -> None:
-        if self._journal.stored:
+        if self._journal.stored and not self._fetch_is_due:
+            self._fetch_is_due = True
             self._spawn(self._fetch, self._fetches)
 
     async def _fetch(self) -> None:
-        await self._journal.commit(fetch=True)
+        """One fetch takes all the mail that came while the one before it ran."""
+        async with self._fetching:
+            self._fetch_is_due = False
+            await self._journal.commit(fetch=True)
         if self._journal.has_cancel() or (self._ends_at_mail and self._journal.mail):
             self._interrupt()
 

@@ -34,6 +34,7 @@ from treadle.util.threads import in_thread
 
 MOST_VARIABLES, LONGEST_VALUE, MOST_CHARACTERS = 1000, 8000, 100_000
 OUTPUT_SHOWN = 4000  # bytes of a failed setup's output
+MOST_REPOSITORIES, DEEPEST_REPOSITORY = 10, 3  # that a diff covers, and folders below the workspace
 RETRY = 3600.0  # seconds until a folder that could not be removed is tried again
 
 _NO_SETUP = (
@@ -64,8 +65,8 @@ async def ensure(run: ActiveRun) -> None:
     await _note(run.journal, WorkspaceState("ready", await make(run, workspace, folder)))
 
 
-async def make(run: ActiveRun, workspace: str, folder: str) -> str:
-    """Returns the commit that setup checked out, if any."""
+async def make(run: ActiveRun, workspace: str, folder: str) -> dict[str, str]:
+    """Returns the commit that setup checked out in each repository that it made."""
     agent, own = run.agents[0], run.state.start.own_workspace
     try:
         await in_thread(remove_folder, folder)
@@ -73,10 +74,10 @@ async def make(run: ActiveRun, workspace: str, folder: str) -> str:
     except OSError as error:
         raise WorkspaceError(f"The workspace {workspace} could not be made: {error}.") from None
     if not (setup := agent.run_workspace and agent.run_workspace.setup):
-        return ""
+        return {}
     if run.state.start.dry_run and not (agent.run_workspace and agent.run_workspace.setup_in_dry_run):
         run.journal.warn(_NO_SETUP)
-        return ""
+        return {}
     await guarding.before_setup(run, workspace)
     env = variables(run.context.labels, LABEL_PREFIX) | (own.variables if own else {})
     env[RUN_VARIABLE] = run.state.run
@@ -87,7 +88,16 @@ async def make(run: ActiveRun, workspace: str, folder: str) -> str:
         except Veto as veto:
             output = str(veto)
         raise WorkspaceError(f"The workspace's setup failed with exit code {code}.\n{output}".strip())
-    return await git.head(Path(workspace))
+    places = await in_thread(_repositories, Path(workspace))
+    return {place: commit for place in places if (commit := await git.head(Path(workspace, place)))}
+
+
+def _repositories(workspace: Path) -> list[str]:
+    """The workspace itself, or else the nearest ones below it, as `git clone URL` makes."""
+    for depth in range(DEEPEST_REPOSITORY + 1):
+        if found := sorted(each.parent for each in workspace.glob("*/" * depth + ".git")):
+            return [each.relative_to(workspace).as_posix() for each in found[:MOST_REPOSITORIES]]
+    return []
 
 
 async def _note(journal: Journal, state: WorkspaceState) -> None:
@@ -132,11 +142,19 @@ async def diff(run: ActiveRun) -> str:
     """What has changed since setup, in a workspace that was made for this run or an ancestor."""
     workspace = run.state.start.workspace
     made = (each.state.workspace for each in run.lineage() if each.state.start.workspace == workspace)
-    commit = next((each.commit for each in made if each is not None), "")
+    commits = next((each.commits for each in made if each is not None), {})
+    text = "".join([await _changes(Path(workspace), place, commit) for place, commit in commits.items()])
     try:
-        return commit and await run.middleware.tool_text("diff", await git.changes(Path(workspace), commit))
+        return await run.middleware.tool_text("diff", text)
     except Veto as veto:
         return f"[The changes are not shown. {veto}]"
+
+
+async def _changes(workspace: Path, place: str, commit: str) -> str:
+    if not Path(os.path.realpath(workspace / place)).is_relative_to(os.path.realpath(workspace)):
+        return f"[The changes are not shown: {place} leads out of the workspace.]\n"
+    changes = await git.changes(workspace / place, commit)
+    return f"In {place}:\n{changes}" if changes and place != "." else changes
 
 
 async def remove_expired(tree: TreeContext) -> None:

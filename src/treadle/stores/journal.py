@@ -145,7 +145,8 @@ def post(connection: Connection, mail: Mapping[str, Event]) -> dict[str, int]:
         [(ids[run],)] = connection.run(
             "UPDATE runs SET posted = posted + 1 WHERE id = ? RETURNING posted", run
         )
-        body = codec.save(connection, run, [event])
+        # Whole, since a blob would outlast the mail, with text that middleware has yet to mask.
+        body = codec.encode([event])
         connection.run("INSERT INTO mail VALUES (?, ?, ?, ?)", run, ids[run], FORMAT, body)
     return ids
 

@@ -25,11 +25,11 @@ def on_append(connection: Connection, summary: Summary, events: Sequence[Event],
     latest = codec.digest(codec.encode(waited_for))[:16] if waited_for else ""
     if latest == asking and _REQUEST_EVENTS.isdisjoint(map(type, events)):
         return
-    run, listed = summary.run, {request.id: request for request in summary.requests}
+    run, listed = summary.run, {request.id for request in summary.requests}
     asked = {event.request.id: event.request for event in events if isinstance(event, Requested)}
-    for request in (asked | listed).values():
+    for request in asked.values():
         _save(connection, run, request)
-        if request.edit_error and request.id in asked:
+        if request.edit_error:
             _set_state(connection, request.id, "open")
     decided = {event.request: _state(event) for event in events if isinstance(event, Decided)}
     # `|| ''` keeps the planner off the inbox index, which holds every run's open requests.
@@ -45,8 +45,8 @@ def decide(connection: Connection, run: str, event: Decided) -> None:
     rows = connection.run("SELECT state, expires FROM requests WHERE id = ? AND run = ?", id, run)
     if not rows:
         raise NotFound(f"Run {run} has no request {id!r}. `treadle inbox` lists the open ones.")
-    state, expires = rows[0]
-    late = state == "open" and event.decision is not None and expires is not None and expires <= clock.now()
+    (state, expires), made = rows[0], event.made or clock.now()
+    late = state == "open" and event.decision is not None and expires is not None and expires <= made
     if late or state == "expired":
         raise Expired(f"Request {id} has expired.")
     if state != "open":

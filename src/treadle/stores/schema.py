@@ -103,7 +103,9 @@ MIGRATIONS: list[tuple[str, ...]] = [
         "CREATE INDEX runs_by_label ON labels (label, began, run)",
         "CREATE TABLE unwiped (id {text} NOT NULL PRIMARY KEY)",  # see erasure.py
         "CREATE TABLE open_batches (digest {text} NOT NULL PRIMARY KEY, name {text} NOT NULL)",
-        "CREATE TABLE batch_budgets (id {text} NOT NULL PRIMARY KEY, tokens {real}, cost {real})",
+        """CREATE TABLE batch_budgets (
+            id {text} NOT NULL PRIMARY KEY, tokens {real}, cost {real},
+            used_tokens {real}, used_cost {real})""",
         """CREATE TABLE named_events (
             id {text} NOT NULL PRIMARY KEY, agent {text} NOT NULL, name {text} NOT NULL, at {real} NOT NULL,
             body {bytes} NOT NULL, firing {text} NOT NULL, fresh {int})""",
@@ -136,7 +138,7 @@ MIGRATIONS: list[tuple[str, ...]] = [
             body {bytes}, after {int}, PRIMARY KEY (run, place))""",
         "CREATE INDEX messages_to_release ON queued_messages (run, place) WHERE after IS NULL",
         # What runs wrote after reading untrusted text. Nothing says what the writers of older notes had read.
-        "CREATE TABLE untrusted_files (path {text} NOT NULL PRIMARY KEY)",
+        "CREATE TABLE untrusted_files (path {text} NOT NULL PRIMARY KEY, steered {int} NOT NULL)",
         "CREATE TABLE untrusted_notes (scope {text} NOT NULL, key {text} NOT NULL, PRIMARY KEY (scope, key))",
         "INSERT INTO untrusted_notes SELECT scope, key FROM notes",
         # How far a message that is sent in parts has got.

@@ -8,6 +8,7 @@ from typing import TypeVar
 from treadle.core.closure import Closure, closure_of, not_recorded
 from treadle.core.errors import AlreadyDecided, Expired
 from treadle.core.events import Decided, Event, Started
+from treadle.core.messages import Usage
 from treadle.core.outcomes import Request
 from treadle.core.ports.store import Among, Lease, Mail, Memory, Place, Query
 from treadle.core.setup import Limits
@@ -255,8 +256,13 @@ class SqlStore:
     async def close_batch(self, digest: str, name: str) -> None:
         await self.database.write(lambda connection: open_batches.close(connection, digest, name))
 
-    async def set_batch_budget(self, key: str, limits: Limits | None) -> None:
-        await self.database.write(lambda connection: open_batches.set_budget(connection, key, limits))
+    async def set_batch_budget(self, key: str, limits: Limits | None, used: Usage) -> None:
+        await self.database.write(lambda connection: open_batches.set_budget(connection, key, limits, used))
+
+    async def charge_batch(self, key: str, usage: Usage) -> Usage | None:
+        return await self.database.write(
+            lambda connection: open_batches.charge(connection, key, usage), sync=False, quick=True
+        )
 
     async def batch_budget(self, key: str) -> Limits | None:
         return await self.database.read(lambda connection: open_batches.budget(connection, key), quick=True)
@@ -280,15 +286,17 @@ class SqlStore:
         await self.update_index()
         return rebuilt
 
-    async def mark_untrusted(self, path: str) -> None:
-        await self.database.write(lambda connection: untrusted_files.mark(connection, path), quick=True)
+    async def mark_untrusted(self, path: str, *, steered: bool = False) -> None:
+        await self.database.write(
+            lambda connection: untrusted_files.mark(connection, path, steered), quick=True
+        )
 
     async def unmark_untrusted(self, folder: str) -> None:
         await self.database.write(lambda connection: untrusted_files.unmark(connection, folder))
 
-    async def is_untrusted(self, path: str) -> bool:
+    async def is_untrusted(self, path: str, *, steered: bool = False) -> bool:
         return await self.database.read(
-            lambda connection: untrusted_files.touches(connection, path), quick=True
+            lambda connection: untrusted_files.touches(connection, path, steered), quick=True
         )
 
     def memory(

@@ -7,8 +7,12 @@ from treadle.stores.codec import encodable
 from treadle.stores.database import Connection, placeholders
 
 
-def mark(connection: Connection, path: str) -> None:
-    connection.run("INSERT INTO untrusted_files VALUES (?) ON CONFLICT DO NOTHING", encodable(path))
+def mark(connection: Connection, path: str, steered: bool) -> None:
+    connection.run(
+        "INSERT INTO untrusted_files VALUES (?, ?)"
+        " ON CONFLICT (path) DO UPDATE SET steered = 1 WHERE excluded.steered > untrusted_files.steered",
+        *(encodable(path), int(steered)),
+    )
 
 
 def unmark(connection: Connection, folder: str) -> None:
@@ -16,11 +20,12 @@ def unmark(connection: Connection, folder: str) -> None:
     connection.run(sql, encodable(folder), *_below(folder))
 
 
-def touches(connection: Connection, path: str) -> bool:
+def touches(connection: Connection, path: str, steered: bool) -> bool:
     """Whether this path is marked, or a folder above it, or anything below it."""
     above = [encodable(str(each)) for each in (PurePath(path), *PurePath(path).parents)]
-    sql = f"SELECT 1 FROM untrusted_files WHERE path IN {placeholders(above)} OR (path > ? AND path < ?)"
-    return bool(connection.run(f"{sql} LIMIT 1", *above, *_below(path)))
+    near = f"path IN {placeholders(above)} OR (path > ? AND path < ?)"
+    sql = f"SELECT 1 FROM untrusted_files WHERE ({near}) AND steered >= ? LIMIT 1"
+    return bool(connection.run(sql, *above, *_below(path), int(steered)))
 
 
 def _below(folder: str) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from treadle.core.events import Event, Started
+from treadle.core.messages import Usage
 from treadle.core.outcomes import Request
 from treadle.core.setup import Limits
 from treadle.core.summary import Summary
@@ -177,8 +178,11 @@ class Store(Protocol):
 
     async def close_batch(self, digest: str, name: str) -> None: ...
 
-    async def set_batch_budget(self, key: str, limits: Limits | None) -> None:
+    async def set_batch_budget(self, key: str, limits: Limits | None, used: Usage) -> None:
         """Keep the tokens and cost of a batch's latest attempt. None says that it has come to an end."""
+
+    async def charge_batch(self, key: str, usage: Usage) -> Usage | None:
+        """Add to what a batch has used, and return the tokens and cost so far. None if it has no budget."""
 
     async def batch_budget(self, key: str) -> Limits | None:
         """Every batch that is unfinished has one, though it may limit nothing."""
@@ -197,11 +201,11 @@ class Store(Protocol):
     ) -> Memory:
         """A note is marked if `source` names one as it is saved. `warn` is called when one is found."""
 
-    async def mark_untrusted(self, path: str) -> None:
-        """This file or folder may hold untrusted text from now on."""
+    async def mark_untrusted(self, path: str, *, steered: bool = False) -> None:
+        """This file or folder may hold untrusted text from now on. If `steered`, its writer had read some."""
 
     async def unmark_untrusted(self, folder: str) -> None:
         """The folder is gone, with all that was in it."""
 
-    async def is_untrusted(self, path: str) -> bool:
-        """Whether it is marked, or is inside a folder that is, or holds anything that is."""
+    async def is_untrusted(self, path: str, *, steered: bool = False) -> bool:
+        """Whether it is marked so, or is inside a folder that is, or holds anything that is."""
