@@ -82,7 +82,7 @@ async def test_newer_requests_leave_their_places_in_the_inbox_to_others(store):
     await raise_format(store, "r1")
     assert await store.inbox() == others
     assert await store.inbox(2) == others[:2]
-    assert await store.database.read(lambda connection: requests.inbox_of(connection, ["a"], 9, 0)) == others
+    assert await store.database.read(lambda connection: requests.inbox(connection, 9, 0, ["a"])) == others
     with pytest.raises(StoreError, match=UPGRADE):
         await store.request("q0")
 

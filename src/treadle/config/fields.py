@@ -69,6 +69,8 @@ def record(kind: type[R], value: object, key: str) -> R:
             raise ConfigError(f"{key} has no key '{name}'.{suggest(str(name), kind.__struct_fields__)}")
     try:
         return msgspec.convert(dict(given), kind, strict=False)
+    except UnicodeEncodeError:
+        raise ConfigError(f"{key}: a value is not valid UTF-8. Type it again.") from None
     except msgspec.ValidationError as error:
         raise ConfigError(f"{key}: {str(error).replace('`$.', '`')}{_choices(kind, str(error))}") from None
 

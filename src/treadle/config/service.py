@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal, TypeVar
 from urllib.parse import urlsplit
@@ -287,8 +288,8 @@ def service_settings(given: Mapping[str, Any]) -> ServiceSettings:
 def triggers(value: object) -> tuple[Trigger, ...]:
     kinds: dict[str, type[Trigger]] = {"cron": Cron, "webhook": Hook, "event": OnEvent, "slack": OnSlack}
     found = tuple(_one_of(kinds, each, "triggers") for each in listed(value))
-    names = [each.webhook for each in found if isinstance(each, Hook)]
-    if twice := [name for name in names if names.count(name) > 1]:
+    names = Counter(each.webhook for each in found if isinstance(each, Hook))
+    if twice := [name for name, count in names.items() if count > 1]:
         raise ConfigError(f"triggers: two webhooks are named '{twice[0]}'. Rename one.")
     return found
 
@@ -362,6 +363,8 @@ def _above_zero(checked: R, key: str) -> R:
 def _check_secret(secret: str, which: str) -> None:
     if not secret.removeprefix("whsec_").strip():
         raise ConfigError(f"{which} is empty, so anyone could sign with it. Set one.")
+    if re.search("[\ud800-\udfff]", secret):
+        raise ConfigError(f"{which} is not valid UTF-8. Copy it again.")
 
 
 def _check_name(name: str, key: str) -> None:

@@ -21,7 +21,7 @@ _UNITS = {
 def seconds(duration: object) -> float:
     """A duration written `90s`, `10m`, `1h30m` or `2d`, or as a number of seconds."""
     if isinstance(duration, int | float) and not isinstance(duration, bool):
-        return float(duration)
+        return float(str(duration))  # by way of text, a whole number that is too large becomes infinite
     text = "".join(str(duration).lower().split())
     pieces = re.findall(r"(\d+(?:\.\d+)?)([a-z]*)", text[:50])
     whole = bool(pieces) and "".join(map("".join, pieces)) == text

@@ -9,6 +9,8 @@ ROW_KEY = "row_key"  # a digest of a row's prompt and of whose row it is, the sa
 RECORD_KEY = "record_key"  # the same, of its values in the file of rows, whatever the prompt makes of them
 CANNED = "eval_canned"  # on a real run, some of whose calls get an eval's results and must not run
 
+_MOST = 1000
+
 OWN = frozenset({
     "trigger", "by", "after", "face", "event", "webhook", "hops", "repeats", "slot", "missed", "conversation",
     "slack_channel", "slack_thread", BATCH_KEY, ROW_KEY, RECORD_KEY, CANNED,
@@ -23,6 +25,10 @@ def given(labels: Mapping[str, str]) -> dict[str, str]:
 def checked(labels: object) -> dict[str, str]:
     if not isinstance(labels, dict) or not all(isinstance(each, str) for each in (*labels, *labels.values())):
         raise ConfigError("labels must be a dict whose keys and values are text.")
+    if len(labels) > _MOST:
+        raise ConfigError(
+            f"A run takes at most {_MOST:,} labels, not {len(labels):,}. Put the rest in its prompt."
+        )
     return labels
 
 

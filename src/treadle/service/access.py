@@ -23,12 +23,12 @@ _PRINTABLE = re.compile(r"[!-~]+")
 
 
 class Caller(Struct, frozen=True):
-    """Whoever showed a token. It does not hold the token."""
+    """Who makes a request, and what they may do. It does not hold their token."""
 
     name: str
     scopes: tuple[str, ...] = SCOPES
     agents: tuple[str, ...] = ()  # none listed means all
-    has_token: bool = True  # or Slack, or a signed link, vouches for the name
+    has_token: bool = True  # False if the name comes from Slack or a signed link
 
     def may(self, scope: Scope, agent: str | None = None) -> bool:
         return scope in self.scopes and (agent is None or not self.agents or agent in self.agents)

@@ -33,7 +33,7 @@ from treadle.stores.service import admissions
 from treadle.stores.service.admissions import Admission
 from treadle.util import clock, words
 
-KEPT_OF_REFUSED = 1000  # characters
+_KEPT_OF_REFUSED = 1000  # characters
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class Message:
 
     @property
     def id(self) -> str:
-        """A shadow's is its own, so that the same trigger still starts a real run later."""
-        shadow = ["dry run"] * (self.dry_run or self.agent.dry_run)
-        return derive_id(self.agent.name, self.labels["trigger"], self.key, *shadow, length=16)
+        """A dry run's is its own, so that the same trigger still starts a real run later."""
+        dry = ["dry run"] * (self.dry_run or self.agent.dry_run)
+        return derive_id(self.agent.name, self.labels["trigger"], self.key, *dry, length=16)
 
 
 async def admit(service: ServiceContext, message: Message) -> str:
@@ -159,10 +159,8 @@ def _has_free_place(service: ServiceContext, connection: Connection, rate: Rate,
     """Counting the queue is slow, so a count is reused for 1 s, until half of the free places are taken."""
     places, until = service.free_places.get(agent, (0, 0.0))
     if places <= 0 or until < time.monotonic():
-        places, until = (
-            (rate.queued - admissions.unfinished(connection, agent) + 1) // 2,
-            time.monotonic() + 1,
-        )
+        free = rate.queued - admissions.unfinished(connection, agent)
+        places, until = (free + 1) // 2, time.monotonic() + 1
     service.free_places[agent] = places - 1, until
     return places > 0
 
@@ -170,8 +168,10 @@ def _has_free_place(service: ServiceContext, connection: Connection, rate: Rate,
 def _abridged(said: Said) -> Said:
     """Enough to tell what was refused. Kept whole, refused messages could fill the disk."""
     text = words.content(said.content)
-    if len(text) > KEPT_OF_REFUSED:
-        text = f"{text[:KEPT_OF_REFUSED]}\n[… {len(text) - KEPT_OF_REFUSED:,} more characters were not kept]"
+    if len(text) > _KEPT_OF_REFUSED:
+        text = (
+            f"{text[:_KEPT_OF_REFUSED]}\n[… {len(text) - _KEPT_OF_REFUSED:,} more characters were not kept]"
+        )
     return replace(said, content=(Text(text, origins.of_message(said.content)),))
 
 

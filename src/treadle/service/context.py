@@ -25,7 +25,7 @@ from treadle.stores.service.pauses import Pauses
 from treadle.stores.store import SqlStore
 from treadle.util import clock
 
-BURST = 3  # messages being admitted at once, from which the worker holds back
+_BURST = 3  # messages being admitted at once, from which the worker holds back
 
 Prepare = Callable[[Agent[Any], dict[str, str]], tuple[Agent[Any], Any] | Awaitable[tuple[Agent[Any], Any]]]
 
@@ -39,12 +39,18 @@ class OwnWorker(Protocol):
 
 class ServiceContext:
     def __init__(
-        self, store: SqlStore, registry: Registry, tokens: Tokens, url: str | None, deps: Any
+        self,
+        store: SqlStore,
+        registry: Registry,
+        tokens: Tokens,
+        url: str | None,
+        deps: Any,
+        prepare: Prepare | None,
     ) -> None:
         self.store, self.database, self.registry, self.tokens = store, store.database, registry, tokens
         self.url = url  # the console's, for links in notices
         self.tree = launch.new_tree({"store": store, "deps": deps})  # shared by every run that it drives
-        self.prepare: Prepare | None = None
+        self.prepare = prepare
         self.metrics = Metrics()
         self.subscriptions = Subscriptions(store, self.tree)
         self.sender = Sender(store, self.tree.scrub, self.metrics, url)
@@ -122,6 +128,6 @@ class ServiceContext:
     async def yield_to_admission(self) -> None:
         """A sender cannot wait and a recorded run can, so in a burst the worker pauses for up to 0.5 s."""
         for _ in range(25):
-            if self.admitting < BURST:
+            if self.admitting < _BURST:
                 return
             await asyncio.sleep(0.02)

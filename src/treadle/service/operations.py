@@ -385,10 +385,9 @@ class Operations:
     async def inbox(self, limit: int = 200, offset: int = 0, agent: str | None = None) -> list[Request]:
         """`agent` is that of a request's root."""
         self.caller.require(self._inbox_scope, agent)
-        if not (agents := [agent] if agent else self.caller.agents):
-            return await self._store.inbox(limit, offset)
+        agents = [agent] if agent else self.caller.agents
         return await self._service.database.read(
-            lambda connection: requests.inbox_of(connection, agents, limit, offset)
+            lambda connection: requests.inbox(connection, limit, offset, agents)
         )
 
     @property

@@ -50,8 +50,9 @@ class Service:
         opened, url = open_store(store), _checked_url(url or os.environ.get("TREADLE_URL", ""))
         self._token = token or os.environ.get("TREADLE_TOKEN", "").strip() or secrets.token_urlsafe(24)
         registry = Registry(listed(agents))
-        self._context = ServiceContext(opened, registry, Tokens(self._token, tokens or {}), url, deps)
-        self._context.prepare = prepare
+        self._context = ServiceContext(
+            opened, registry, Tokens(self._token, tokens or {}), url, deps, prepare
+        )
         self._owner = Operations(self._context, OWNER)
         self._engine_location = _engine_location(opened, store)
         self._concurrency, self._drain = concurrency, drain

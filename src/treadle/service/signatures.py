@@ -15,7 +15,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 from treadle.config.service import Hook
 from treadle.service.errors import Unauthenticated
 
-WINDOW = 300  # seconds by which a signed time may differ from ours
+_WINDOW = 300  # seconds by which a signed time may differ from ours
 
 
 def verify(hook: Hook, headers: Mapping[str, str], body: bytes) -> str | None:
@@ -41,7 +41,7 @@ def verify(hook: Hook, headers: Mapping[str, str], body: bytes) -> str | None:
 
 def is_from_slack(secret: str, headers: Mapping[str, str], body: bytes) -> bool:
     stamp = headers.get("x-slack-request-timestamp", "")
-    fresh = re.fullmatch(r"[0-9]{1,12}", stamp) and abs(time.time() - int(stamp)) <= WINDOW
+    fresh = re.fullmatch(r"[0-9]{1,12}", stamp) and abs(time.time() - int(stamp)) <= _WINDOW
     signed = b"v0:%b:%b" % (stamp.encode(errors="replace"), body)
     return bool(fresh) and _same(headers.get("x-slack-signature", ""), "v0=", secret, signed)
 

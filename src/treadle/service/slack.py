@@ -31,7 +31,7 @@ from treadle.util import words
 from treadle.util.text import listed
 
 HOOK = "_slack"
-ACK_TIME = 2.0  # seconds; after 3, Slack tells the person that the app is broken
+_ACK_TIME = 2.0  # seconds; after 3, Slack tells the person that the app is broken
 USER = "slack_user"  # the label for who began a conversation
 _WRITTEN = ("", "thread_broadcast", "file_share")  # the subtypes of messages that a person wrote
 
@@ -58,12 +58,14 @@ async def receive(service: ServiceContext, headers: Mapping[str, str], body: byt
         case "url_verification":
             return _text(payload, "challenge")
         case "event_callback":
-            await _hear(service, places, payload)
+            await _on_message(service, places, payload)
         case "block_actions":  # Slack never sends a press again, so a slow store must not lose it
-            _presses.add(press := asyncio.create_task(_press(service, places, payload, codec.digest(body))))
+            _presses.add(
+                press := asyncio.create_task(_on_press(service, places, payload, codec.digest(body)))
+            )
             press.add_done_callback(_forget)
             with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.shield(press), ACK_TIME)
+                await asyncio.wait_for(asyncio.shield(press), _ACK_TIME)
     return None
 
 
@@ -78,7 +80,7 @@ def _text(payload: Any, *paths: str) -> str:
     return next((each for each in found if isinstance(each, str)), "")
 
 
-async def _press(service: ServiceContext, places: list[Place], payload: Any, key: str) -> None:
+async def _on_press(service: ServiceContext, places: list[Place], payload: Any, key: str) -> None:
     verb, user = _text(payload, "actions.0.action_id"), _text(payload, "user.id")
     value = _text(payload, "actions.0.value", "actions.0.selected_option.value")
     id, identity, stamp, to = [*value.split(" ", 3), "", "", ""][:4]
@@ -159,7 +161,7 @@ async def _too_late(service: ServiceContext, request: Request, verb: Verb) -> st
     return f"{words.closed(closure)} {not_recorded(verb)}" if closure else None
 
 
-async def _hear(service: ServiceContext, places: list[Place], payload: Any) -> None:
+async def _on_message(service: ServiceContext, places: list[Place], payload: Any) -> None:
     """A mention or a direct message starts a conversation, and any message in its thread continues it."""
     kind, user, channel, ts = (_text(payload, f"event.{name}") for name in ("type", "user", "channel", "ts"))
     by_a_person = not _text(payload, "event.bot_id") and _text(payload, "event.subtype") in _WRITTEN
@@ -171,19 +173,18 @@ async def _hear(service: ServiceContext, places: list[Place], payload: Any) -> N
     for agent, trigger in places:
         if not isinstance(trigger, OnSlack) or trigger is not agent.service.slack_trigger(channel):
             continue
-        shadow = ["dry run"] * agent.dry_run  # a real thread must not go on, nor a dry one once it is live
-        run = derive_id(agent.name, "slack", channel, thread, *shadow, length=16)
+        dry = ["dry run"] * agent.dry_run  # a real thread must not go on, nor a dry one once it is live
+        run = derive_id(agent.name, "slack", channel, thread, *dry, length=16)
         began = await _began_by(service, run)
         # A run that is prepared for one person's labels must not act for another.
         if not trigger.lets_in(user) or (service.prepare and began not in (None, user)):
             logs.info("slack.user_refused", agent=agent.name, user=user)
         elif began or starts:
             where = {"channel": channel, "user": user, "thread_ts": thread}
-            if began and await _answers(service, (agent, trigger), run, where, ts, text):
+            if began and await _answers_question(service, (agent, trigger), run, where, ts, text):
                 continue
-            prompt = [
-                Text(text, "" if user in listed(trigger.users) else trigger.source)
-            ]  # "*" vouches for nobody
+            # The words of a user whom only "*" lets in are untrusted.
+            prompt = [Text(text, "" if user in listed(trigger.users) else trigger.source)]
             if not began and (above := await _answer_above(service, agent, channel, thread)):
                 prompt.append(Text(above, trigger.source))
             labels = {"trigger": "slack", USER: began or user, CHANNEL: channel, THREAD: thread}
@@ -194,7 +195,7 @@ async def _hear(service: ServiceContext, places: list[Place], payload: Any) -> N
                 )
 
 
-async def _answers(
+async def _answers_question(
     service: ServiceContext, place: Place, run: str, where: dict[str, str], ts: str, text: str
 ) -> bool:
     """An approver's reply answers a question. Any other under an open request is told why it must wait."""

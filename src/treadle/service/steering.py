@@ -28,7 +28,7 @@ from treadle.stores.service import commands, workers
 from treadle.stores.service.commands import Command
 from treadle.util.threads import in_thread
 
-PATIENCE = 30.0  # seconds for a worker to reply
+_REPLY_TIMEOUT = 30.0  # seconds for a worker to reply
 
 
 class Reply(Struct, frozen=True):
@@ -81,14 +81,14 @@ async def ask(database: Database, ids: Collection[str], agent: str | None = None
     """Have these workers start this agent's scheduled job, or with no agent reload."""
     if not ids:
         return []
-    command, deadline = Command(os.urandom(8).hex(), agent), time.monotonic() + PATIENCE
+    command, deadline = Command(os.urandom(8).hex(), agent), time.monotonic() + _REPLY_TIMEOUT
     await database.write(lambda connection: commands.post(connection, command, ids))
     try:
         while len(found := await database.read(partial(commands.replies, id=command.id))) < len(ids):
             if time.monotonic() > deadline:
                 raise Unavailable(
-                    f"{len(ids) - len(found)} of {len(ids)} workers did not reply in {PATIENCE:g} seconds. "
-                    "Their logs say whether they did it."
+                    f"{len(ids) - len(found)} of {len(ids)} workers did not reply in {_REPLY_TIMEOUT:g} "
+                    "seconds. Their logs say whether they did it."
                 )
             await asyncio.sleep(0.1)
     finally:

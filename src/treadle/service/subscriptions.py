@@ -21,9 +21,9 @@ from treadle.stores.database import Connection
 from treadle.stores.store import SqlStore
 from treadle.util.tasks import wait_until_set
 
-MOST = 500  # subscriptions at once
-BUFFER = 1000  # updates for each. A slow subscriber loses deltas, and reads the rest from the store.
-REMEMBERED = 1000  # runs whose reply so far is kept for a subscriber who comes in the middle of it
+_MOST_OPEN = 500  # subscriptions at once
+_BUFFER = 1000  # updates for each. A slow subscriber loses deltas, and reads the rest from the store.
+_REMEMBERED = 1000  # runs whose reply so far is kept for a subscriber who comes in the middle of it
 POLL = 0.25  # seconds
 KEEP_ALIVE = 15.0
 
@@ -47,7 +47,7 @@ class Subscriptions:
             replies.pop(run, None)
             if not isinstance(event, Stopped):
                 replies[run] = [update]
-            if len(replies) > REMEMBERED:  # a run that is paused or taken over never stops here
+            if len(replies) > _REMEMBERED:  # a run that is paused or taken over never stops here
                 del replies[next(iter(replies))]
         elif run in replies and isinstance(event, Delta):
             replies[run].append(update)
@@ -72,8 +72,8 @@ class Subscriptions:
         drafts: bool = True,
         message: str | None = None,
     ) -> "Subscription":
-        if sum(map(len, self.by_run.values())) >= MOST:
-            raise Unavailable(f"{MOST} streams are already open. Close some, or poll the run instead.")
+        if sum(map(len, self.by_run.values())) >= _MOST_OPEN:
+            raise Unavailable(f"{_MOST_OPEN} streams are already open. Close some, or poll the run instead.")
         return Subscription(self, run, max(after, 0), stay, drafts, message)
 
 
@@ -95,7 +95,7 @@ class Subscription:
         self._message = message
         self._seen = after  # events of the journal
         self._stopped: Stopped | None = None  # the last of those, unless the run went on
-        self._buffer: deque[Update] = deque(maxlen=BUFFER)
+        self._buffer: deque[Update] = deque(maxlen=_BUFFER)
         self._arrived = asyncio.Event()
         self._outcome: Outcome[Any] | None = None
         self._began = False

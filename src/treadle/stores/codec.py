@@ -21,7 +21,7 @@ from treadle.stores.database import Connection, Row, bounded
 
 T = TypeVar("T")
 
-LARGE = 2048  # bytes of JSON
+_LARGE = 2048  # bytes of JSON
 _DEPTH = 5  # reaches the text of a reply's part, so that it and the final output are one blob
 
 # UPGRADES[n] turns an event of format n, as plain JSON, into one of format n + 1.
@@ -46,9 +46,8 @@ def encode(value: object) -> bytes:
     except UnicodeEncodeError:
         import json
 
-        return encodable(
-            json.dumps(msgspec.to_builtins(value), ensure_ascii=False, separators=(",", ":"))
-        ).encode()
+        text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False)
+        return _encode(json.loads(encodable(text)))  # `json` would write NaN, which is not JSON
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise StoreError(f"This cannot be recorded, because it is not JSON: {error}") from error
 
@@ -58,17 +57,22 @@ def encodable(text: str) -> str:
     return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
+def as_journalled(text: str) -> str:
+    """For looking text up: the scrubber has put a question mark for each lone surrogate."""
+    return text.encode(errors="replace").decode()
+
+
 def digest(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
 def pack(data: bytes) -> Packed:
     blobs: dict[str, bytes | memoryview] = {}
-    return Packed(data if len(data) <= LARGE else bytes(_shrink(Raw(data), blobs, _DEPTH)), blobs)
+    return Packed(data if len(data) <= _LARGE else bytes(_shrink(Raw(data), blobs, _DEPTH)), blobs)
 
 
 def _shrink(value: Raw, blobs: dict[str, bytes | memoryview], depth: int) -> Raw:
-    if len(value) <= LARGE:
+    if len(value) <= _LARGE:
         return value
     data: bytes | memoryview = memoryview(value)
     if depth and data[:1] == b"[":
@@ -76,7 +80,7 @@ def _shrink(value: Raw, blobs: dict[str, bytes | memoryview], depth: int) -> Raw
     elif depth and data[:1] == b"{":
         fields = _decoder(dict[str, Raw])(value)
         data = _encode({name: _shrink(item, blobs, depth - 1) for name, item in fields.items()})
-    if len(data) <= LARGE:
+    if len(data) <= _LARGE:
         return Raw(data)
     key = digest(data)
     blobs[key] = data
@@ -118,9 +122,8 @@ def decode(data: bytes, kind: type[T]) -> T:
             return _decoder(kind)(data)
         except RecursionError:
             return _decoder(kind)(nesting.cut(data))
-    except (
-        msgspec.ValidationError
-    ) as error:  # sound JSON, with a field, a type or a value that is unknown here
+    except msgspec.ValidationError as error:
+        # It is sound JSON, with a field, a type or a value that is unknown here.
         raise NewerFormat(
             f"A record in the store has a newer format than this Treadle reads ({error}). Upgrade Treadle. "
             "If it is up to date, the record is corrupt: restore the store from a backup."

@@ -13,7 +13,8 @@ _PAGE = 500
 
 
 def digests(labels: Mapping[str, str]) -> list[str]:
-    return [codec.digest(codec.encode(pair))[:32] for pair in labels.items()]
+    pairs = ([codec.as_journalled(each) for each in pair] for pair in labels.items())
+    return [codec.digest(codec.encode(pair))[:32] for pair in pairs]
 
 
 def add(connection: Connection, summary: Summary) -> None:

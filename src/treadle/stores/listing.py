@@ -85,18 +85,22 @@ def runs(connection: Connection, query: Query) -> list[Summary]:
         return list(islice(_labelled(every, query), offset, bounded(offset + limit)))
     if query.labels:
         # The first label's rows are read in order, and the others are looked up.
-        others = " AND EXISTS (SELECT 1 FROM labels WHERE run = runs.id AND label = ?)"
+        first, *others = labels.digests(query.labels)
+        where, values = f"{where} AND label = ?", [*values, first]
+        if others:
+            found = f"SELECT count(*) FROM labels WHERE run = runs.id AND label IN {placeholders(others)}"
+            where, values = f"{where} AND ({found}) = ?", [*values, *others, len(set(others))]
         sql = (
-            f"SELECT id, summary FROM labels CROSS JOIN runs WHERE id = run AND {where} AND label = ?"
-            f"{others * (len(query.labels) - 1)} ORDER BY began DESC, run DESC"
+            f"SELECT id, summary FROM labels CROSS JOIN runs WHERE id = run AND {where}"
+            " ORDER BY began DESC, run DESC"
         )
-        values += labels.digests(query.labels)
     rows = connection.run(f"{sql} LIMIT ? OFFSET ?", *values, limit, offset)
     return [listed(connection, run, body) for run, body in rows]
 
 
 def _labelled(summaries: Iterable[Summary], query: Query) -> Iterator[Summary]:
-    return (each for each in summaries if (query.labels or {}).items() <= each.labels.items())
+    wanted = set(labels.digests(query.labels or {}))
+    return (each for each in summaries if not wanted or wanted.issubset(labels.digests(each.labels)))
 
 
 def runs_among(connection: Connection, roots: Sequence[str], query: Query) -> list[Summary]:

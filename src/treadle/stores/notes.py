@@ -11,8 +11,8 @@ from treadle.stores.database import Connection, Database, bounded
 from treadle.stores.search_text import plain
 from treadle.util import bm25, clock
 
-MAX_KEY = 200  # characters
-MAX_NOTE = 20_000
+_MAX_KEY = 200  # characters
+_MAX_NOTE = 20_000
 MAX_NOTES = 10_000  # in one scope
 _MAX_WORDS = 32  # of a query
 
@@ -30,11 +30,11 @@ class Notes(Struct, frozen=True):
     warn: Callable[[], None] | None  # told when a search finds a note that such a writer saved
 
     async def save(self, key: str, text: str) -> None:
-        if not key.strip() or len(key) > MAX_KEY:
-            raise ToolError(f"A note needs a key of 1 to {MAX_KEY} characters.")
-        if len(text) > MAX_NOTE:
+        if not key.strip() or len(key) > _MAX_KEY:
+            raise ToolError(f"A note needs a key of 1 to {_MAX_KEY} characters.")
+        if len(text) > _MAX_NOTE:
             raise ToolError(
-                f"A note holds at most {MAX_NOTE} characters, and this has {len(text)}. Shorten or split it."
+                f"A note holds at most {_MAX_NOTE} characters, and this has {len(text)}. Shorten or split it."
             )
 
         source = self.source()

@@ -14,7 +14,7 @@ from treadle.stores.database import Connection, bounded, lock_run, placeholders
 
 DeliveryState = Literal["pending", "sent", "failed", "dismissed"]
 ANSWER = "run.done"  # the type that carries an answer; any other is a notice
-FEW = 5  # while fewer of a target's messages have failed, the fault may be theirs, and others do not wait
+_FEW = 5  # while fewer of a target's messages have failed, the fault may be theirs, and others do not wait
 EARLY_AFTER = 20.0  # seconds of failures after which a message is tried before it is due, as a probe
 _PENDING = "FROM outbox WHERE state = 'pending' AND agent = ?"
 
@@ -101,8 +101,8 @@ def due_to(
         return ready
     if now < state.held_until:
         return []
-    failed = f"SELECT 1 {pending} AND error IS NOT NULL ORDER BY due DESC LIMIT {FEW}"
-    if ready and len(connection.run(failed, agent, target)) < FEW:
+    failed = f"SELECT 1 {pending} AND error IS NOT NULL ORDER BY due DESC LIMIT {_FEW}"
+    if ready and len(connection.run(failed, agent, target)) < _FEW:
         return ready
     if now >= state.probe_at and (ready or now - state.since >= EARLY_AFTER):
         return [(id, state.probe_at) for id, _ in first[:1]]

@@ -52,7 +52,7 @@ _OWN_TABLES = f"""
 logging.getLogger("psycopg.pool").addHandler(logging.NullHandler())
 
 
-class PostgresConnection:
+class _PostgresConnection:
     """A `Connection` to PostgreSQL, whose text cannot hold NUL: that is escaped, keeping the sort order."""
 
     def __init__(self, driver: psycopg.Connection[Row]) -> None:
@@ -168,7 +168,7 @@ class Postgres:
             self._pool.close(_CLOSE_TIMEOUT)
 
     def _read(self, work: Work[T], cancelled: threading.Event) -> T:
-        def attempt(connection: PostgresConnection) -> T:
+        def attempt(connection: _PostgresConnection) -> T:
             connection.script(_BEGIN_READ)
             return work(connection)
 
@@ -182,7 +182,7 @@ class Postgres:
         receipt.number += 1
         results: list[T] = []
 
-        def attempt(connection: PostgresConnection) -> T:
+        def attempt(connection: _PostgresConnection) -> T:
             if connection.script(f"{_BEGIN_WRITE}; {receipt.insert_sql()}"):
                 results.append(work(connection))
             return results[-1]
@@ -192,7 +192,7 @@ class Postgres:
         finally:
             self._receipts.append(receipt)
 
-    def _retrying(self, attempt: Callable[[PostgresConnection], T], cancelled: threading.Event) -> T:
+    def _retrying(self, attempt: Callable[[_PostgresConnection], T], cancelled: threading.Event) -> T:
         deadline, pause = None, 0.02
         while True:
             try:
@@ -203,7 +203,7 @@ class Postgres:
                     raise self._explain(error) from None  # the cause may hold the password
             pause = min(pause * 2, 0.5)
 
-    def _once(self, attempt: Callable[[PostgresConnection], T]) -> T:
+    def _once(self, attempt: Callable[[_PostgresConnection], T]) -> T:
         pool = self._open_pool()
         try:
             driver = pool.getconn()
@@ -211,7 +211,7 @@ class Postgres:
             pool.close(_CLOSE_TIMEOUT)  # so that the next attempt finds out why
             raise
         try:
-            result = attempt(PostgresConnection(driver))
+            result = attempt(_PostgresConnection(driver))
             driver.commit()
             return result
         except BaseException as error:
@@ -253,20 +253,20 @@ class Postgres:
             raise
         with closing(driver):
             _configure(driver)
-            found = self._format(connection := PostgresConnection(driver))
+            found = self._format(connection := _PostgresConnection(driver))
             if found < len(schema.MIGRATIONS) and not (found and connection.run(_READ_ONLY)):
                 self._migrate(connection)
                 driver.commit()
         self._reached = True
 
-    def _format(self, connection: PostgresConnection) -> int:
+    def _format(self, connection: _PostgresConnection) -> int:
         if not connection.has("format"):
             return 0
         [(found,)] = connection.run("SELECT number FROM treadle.format")
         schema.check_format(found, self.name)
         return int(found)
 
-    def _migrate(self, connection: PostgresConnection) -> None:
+    def _migrate(self, connection: _PostgresConnection) -> None:
         connection.script(f"{_BEGIN_WRITE}; SELECT pg_advisory_xact_lock(hashtext('treadle.migrate'))")
         if not (found := self._format(connection)):  # another process may have won the race
             if not connection.run("SELECT 1 FROM pg_namespace WHERE nspname = 'treadle'"):

@@ -1,4 +1,4 @@
-"""The requests of all runs, so that each is found quickly and decided once.
+"""What runs wait for: requests, so that each is found quickly and decided once, and times and events.
 
 A request is "open" until it is "decided", "expired" or "withdrawn". It opens again only if its driver asks
 it again, after an edit that was not taken.
@@ -11,7 +11,7 @@ from treadle.core.errors import AlreadyDecided, Expired, NotFound
 from treadle.core.events import Decided, Event, Requested
 from treadle.core.outcomes import Request
 from treadle.core.summary import Summary
-from treadle.stores import codec, waits
+from treadle.stores import codec
 from treadle.stores.database import Connection, Row, placeholders
 from treadle.util import clock
 
@@ -36,7 +36,7 @@ def on_append(connection: Connection, summary: Summary, events: Sequence[Event],
     for (id,) in connection.run("SELECT id FROM requests WHERE run = ? AND state || '' = 'open'", run):
         if id not in listed:
             _set_state(connection, id, decided.get(id, "withdrawn"))
-    waits.update(connection, summary)
+    _update_waits(connection, summary)
     connection.run("UPDATE runs SET asking = ? WHERE id = ?", latest, run)
 
 
@@ -58,19 +58,18 @@ def close(connection: Connection, event: Decided) -> None:
     _set_state(connection, event.request, _state(event))
 
 
-def inbox(connection: Connection, limit: int, offset: int) -> list[Request]:
-    sql = f"SELECT run, body FROM requests WHERE {OPEN} ORDER BY created, id"
-    return codec.readable(connection, sql, [clock.now()], partial(_load, connection), limit, offset)
-
-
-def inbox_of(connection: Connection, agents: Sequence[str], limit: int, offset: int) -> list[Request]:
-    """The open requests in the trees of these agents' runs, oldest first."""
-    sql = (
-        f"SELECT run, body FROM requests CROSS JOIN runs CROSS JOIN runs AS top WHERE {OPEN}"
-        " AND runs.id = requests.run AND top.id = coalesce(runs.root, runs.id)"
-        f" AND top.agent IN {placeholders(agents)} ORDER BY requests.created, requests.id"
+def inbox(connection: Connection, limit: int, offset: int, agents: Sequence[str] = ()) -> list[Request]:
+    """The open requests, oldest first: all, or those in the trees of these agents' runs."""
+    sql = f"SELECT run, body FROM requests WHERE {OPEN}"
+    if agents:
+        sql += (
+            " AND (SELECT top.agent FROM runs CROSS JOIN runs AS top WHERE runs.id = requests.run"
+            f" AND top.id = coalesce(runs.root, runs.id)) IN {placeholders(agents)}"
+        )
+    load = partial(_load, connection)
+    return codec.readable(
+        connection, f"{sql} ORDER BY created, id", [clock.now(), *agents], load, limit, offset
     )
-    return codec.readable(connection, sql, [clock.now(), *agents], partial(_load, connection), limit, offset)
 
 
 def _load(connection: Connection, row: Row) -> Request:
@@ -107,3 +106,18 @@ def _save(connection: Connection, run: str, request: Request) -> None:
 
 def _set_state(connection: Connection, id: str, state: str) -> None:
     connection.run("UPDATE requests SET state = ? WHERE id = ?", state, id)
+
+
+def _update_waits(connection: Connection, summary: Summary) -> None:
+    """Bring a run's rows in line with its summary. A service's own marks on a call's row are kept."""
+    run, listed = summary.run, {each.call: each for each in summary.waits}
+    for (call,) in connection.run("SELECT call FROM waits WHERE run = ?", run):
+        if not call or call not in listed:
+            connection.run("DELETE FROM waits WHERE run = ? AND call = ?", run, call)
+    for each in listed.values():
+        connection.run(
+            "INSERT INTO waits VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            *(run, each.call, summary.root, each.until, each.source or None, each.event or None),
+            *((1, codec.encode(each)) if each.event else (None, None)),
+            summary.updated if each.call and each.until is not None else None,
+        )

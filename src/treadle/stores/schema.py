@@ -85,15 +85,16 @@ MIGRATIONS: list[tuple[str, ...]] = [
         """CREATE TABLE active_jobs (
             kind {text} NOT NULL, agent {text} NOT NULL, id {text} NOT NULL, worker {text} NOT NULL,
             PRIMARY KEY (kind, agent, id))""",
-        # What parked runs wait for. The row of an outage has '' for its call. `fresh`: see named_events.py.
+        # What parked runs wait for. The row of an outage has '' for its call.
+        # named_events.py explains `unmatched`.
         """CREATE TABLE waits (
             run {text} NOT NULL, call {text} NOT NULL, root {text} NOT NULL, wake {real}, source {text},
-            event {text}, fresh {int}, body {bytes}, began {real}, PRIMARY KEY (run, call))""",
+            event {text}, unmatched {int}, body {bytes}, began {real}, PRIMARY KEY (run, call))""",
         "CREATE INDEX waits_by_time ON waits (wake) WHERE wake IS NOT NULL",
         "CREATE INDEX waits_by_start ON waits (began) WHERE began IS NOT NULL",  # of calls that have a time
         "CREATE INDEX waits_by_source ON waits (source, wake) WHERE source IS NOT NULL",
         "CREATE INDEX waits_by_event ON waits (event) WHERE event IS NOT NULL",
-        "CREATE INDEX fresh_waits ON waits (fresh) WHERE fresh = 1",
+        "CREATE INDEX unmatched_waits ON waits (unmatched) WHERE unmatched = 1",
         "CREATE INDEX deferred_runs ON waits (run) WHERE call = ''",
         # The workspaces that Treadle made. `due` is null while one has to stay.
         "CREATE TABLE folders (run {text} NOT NULL PRIMARY KEY, path {text} NOT NULL, due {real})",
@@ -108,13 +109,13 @@ MIGRATIONS: list[tuple[str, ...]] = [
             used_tokens {real}, used_cost {real})""",
         """CREATE TABLE named_events (
             id {text} NOT NULL PRIMARY KEY, agent {text} NOT NULL, name {text} NOT NULL, at {real} NOT NULL,
-            body {bytes} NOT NULL, firing {text} NOT NULL, fresh {int})""",
+            body {bytes} NOT NULL, firing {text} NOT NULL, unmatched {int})""",
         "CREATE INDEX events_by_firing ON named_events (firing)",
         # The runs that fired an event, were started by it or received it.
         "CREATE TABLE event_uses (run {text} NOT NULL, firing {text} NOT NULL, PRIMARY KEY (run, firing))",
         "CREATE INDEX event_users ON event_uses (firing)",
         "CREATE INDEX events_by_name ON named_events (agent, name, at, id)",
-        "CREATE INDEX fresh_events ON named_events (at, id) WHERE fresh = 1",
+        "CREATE INDEX unmatched_events ON named_events (at, id) WHERE unmatched = 1",
         """CREATE TABLE outages (
             source {text} NOT NULL PRIMARY KEY, agent {text} NOT NULL, fault {text} NOT NULL,
             detail {text} NOT NULL, since {real} NOT NULL, probe_at {real} NOT NULL, failures {int} NOT NULL,

@@ -84,7 +84,7 @@ class Search:
 
     async def _search(self, query: Query) -> tuple[list[Summary], list[Sequence[Span]]] | None:
         """The page of runs, and the spans that were read for it, newest first."""
-        words = list(set(plain(codec.encodable(query.search or "")).split()))
+        words = list(set(plain(codec.as_journalled(query.search or "")).split()))
         start, end = bounded(query.offset), bounded(query.offset) + bounded(query.limit)
         steps = await self._read(partial(_plan, query=query, words=words))
         matches = _Matches(words)

@@ -15,8 +15,8 @@ from treadle.stores.database import Connection, Database
 from treadle.util import clock
 
 POLL = 0.05  # seconds
-RENEW = 1.0
-LAPSE = 5.0  # seconds after which a place that was not renewed is a dead process's
+_RENEW = 1.0
+_LAPSE = 5.0  # seconds after which a place that was not renewed is a dead process's
 
 _numbers = itertools.count()
 
@@ -53,7 +53,7 @@ class _Place:
         return not await self._database.read(self._has_others_ahead, quick=True)
 
     async def wait(self) -> None:
-        if self.renewed is None or time.monotonic() - self.renewed > RENEW:
+        if self.renewed is None or time.monotonic() - self.renewed > _RENEW:
             self.renewed = time.monotonic()
             await self._database.write(self._renew, sync=False, quick=True)
         await asyncio.sleep(POLL)
@@ -62,7 +62,7 @@ class _Place:
         sql = "SELECT 1 FROM waiting_line WHERE run = ? AND ticket < ? AND seen BETWEEN ? AND ? LIMIT 1"
         now = clock.now()
         return connection.has("waiting_line") and bool(
-            connection.run(sql, self._run, self._ticket, now - LAPSE, now + LAPSE)
+            connection.run(sql, self._run, self._ticket, now - _LAPSE, now + _LAPSE)
         )
 
     def _renew(self, connection: Connection) -> None:
@@ -72,4 +72,4 @@ class _Place:
 
     def remove(self, connection: Connection) -> None:
         sql = "DELETE FROM waiting_line WHERE (run = ? AND ticket = ?) OR seen < ?"
-        connection.run(sql, self._run, self._ticket, clock.now() - LAPSE)
+        connection.run(sql, self._run, self._ticket, clock.now() - _LAPSE)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from treadle.core.outcomes import Request
 
 PATH = "link"
-_TOKEN = re.compile(r"([0-9a-f]{12})-([0-9a-f]{12})-([0-9]{1,12})-([0-9a-f]{32})")
+_TOKEN = re.compile(r"([0-9a-f]{12})-([0-9a-f]{12})-([1-9][0-9]{0,11})-([0-9a-f]{32})")
 
 
 class Link(NamedTuple):

@@ -27,13 +27,13 @@ class Undelivered(Exception):
         message: str,
         *,
         final: bool = False,
-        of_message: bool = False,
+        message_at_fault: bool = False,
         retry_after: float | None = None,
         throttled: bool = False,  # the target is well, and only wants it later, so the attempt does not count
     ) -> None:
         super().__init__(message)
         self.final, self.retry_after, self.throttled = final, retry_after, throttled
-        self.of_message = final or of_message  # it says nothing of how the target's other messages will fare
+        self.message_at_fault = final or message_at_fault  # so the target may still take other messages
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from treadle.util import clock
 PAUSES = (1, 3, 10, 60, 300, 1800, 7200, 21600, 43200)  # seconds after each failure; the last repeats
 MOST_AT_ONCE = 25  # messages under way to one target
 PROBE = 20.0  # seconds between probes of a failing target, until a sixtieth of its outage is more
-LONGEST_PROBE = 300.0
+_LONGEST_PROBE = 300.0
 
 
 def enqueue(connection: Connection, agent: AgentSpec, key: str, fields: Mapping[str, Any]) -> None:
@@ -212,9 +212,9 @@ def _after_attempt(old: Delivery, target: Target | None, failure: Undelivered | 
         if old.due > now:  # a probe, which must not use up the message's attempts
             return replace(old, error=new.error)
         if failure.throttled:
-            return replace(old, error=new.error, due=now + _jittered(max(_asked(failure), 1)))
+            return replace(old, error=new.error, due=now + _jittered(max(_retry_after(failure), 1)))
         if new.attempts < target.attempts:
-            pause = max(PAUSES[min(new.attempts, len(PAUSES)) - 1], _asked(failure))
+            pause = max(PAUSES[min(new.attempts, len(PAUSES)) - 1], _retry_after(failure))
             return replace(new, due=now + _jittered(pause))
     return replace(new, state="failed")
 
@@ -227,15 +227,15 @@ def _record_target(connection: Connection, delivery: Delivery, failure: Undelive
         if before is not None and before.held_until <= now:
             # Not all at once after a short fault, or one bad message would use an attempt at each success.
             outbox.set_working(connection, agent, target, max(now, before.since + PROBE))
-    elif before is not None or not failure.of_message:
+    elif before is not None or not failure.message_at_fault:
         since, held = (before.since, before.held_until) if before else (now, 0.0)
-        pause = min(max(now - since, 1), max(PROBE, (now - since) / 60), LONGEST_PROBE)
-        if asked := _asked(failure):
+        pause = min(max(now - since, 1), max(PROBE, (now - since) / 60), _LONGEST_PROBE)
+        if asked := _retry_after(failure):
             held = max(held, now + _jittered(asked))
         outbox.set_failing(connection, agent, target, Failing(since, now, now + _jittered(pause), held))
 
 
-def _asked(failure: Undelivered) -> float:
+def _retry_after(failure: Undelivered) -> float:
     return min(failure.retry_after or 0.0, PAUSES[-1])
 
 

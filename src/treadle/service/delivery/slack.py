@@ -32,7 +32,7 @@ TIME = 60.0  # seconds for each call, which may be an upload
 _LITERAL: dict[str, Any] = {"parse": "none", "link_names": False}
 _NO_PREVIEWS: dict[str, Any] = {"mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
 _FINAL = ("message_not_found", "cant_update_message", "edit_window_closed", "user_not_in_channel")
-_OF_MESSAGE = ("invalid_blocks", "msg_too_long", "msg_blocks_too_long", "file_type_not_allowed")
+_BAD_MESSAGE = ("invalid_blocks", "msg_too_long", "msg_blocks_too_long", "file_type_not_allowed")
 _ADVICE = {
     "channel_not_found": "Check the channel's name, and invite the app to it.",
     "not_in_channel": "Invite the app to the channel.",
@@ -64,7 +64,7 @@ def _refused(response: Any) -> Undelivered:
     return Undelivered(
         f"Slack answered {word or status or 'with no JSON'}. {_ADVICE.get(word, '')}".strip(),
         final=word in _FINAL,
-        of_message=word in _OF_MESSAGE,
+        message_at_fault=word in _BAD_MESSAGE,
         retry_after=asked_delay(response.headers),
         throttled=status == 429,
     )
@@ -98,8 +98,8 @@ class _Attempt:
         if fields["type"] == ANSWER:
             text = words.safe_lines(formatting.text(fields)).strip() or "(no text)"
             first, *rest = split(text, slack_blocks.PART, fields["run"])
-            parts = [partial(self._begin, first, slack_blocks.answer(first))]
-            parts += [partial(self._go_on, each) for each in rest]
+            parts = [partial(self._post, first, slack_blocks.answer(first))]
+            parts += [partial(self._post_in_thread, each) for each in rest]
         elif fields.get("requests"):
             request = await self.store.request(fields["requests"][0]["id"])
             parts = [partial(self._ask, request)]
@@ -107,10 +107,12 @@ class _Attempt:
                 whole = formatting.facts(formatting.all_fields(request)).encode()
                 parts.append(partial(self._upload, f"{request.kind}-{request.id}.txt", whole))
         else:
-            parts = [partial(self._begin, formatting.headline(fields), slack_blocks.notice(fields))]
+            parts = [partial(self._post, formatting.headline(fields), slack_blocks.notice(fields))]
         for name, data in self.message.files.items():  # Slack takes no empty file
             parts.append(
-                partial(self._upload, name, data) if data else partial(self._go_on, f"{name} is empty.")
+                partial(self._upload, name, data)
+                if data
+                else partial(self._post_in_thread, f"{name} is empty.")
             )
         for count, part in enumerate(parts[sent:], sent + 1):
             await part()
@@ -124,7 +126,7 @@ class _Attempt:
         is_reply = isinstance(self.target, OnSlack)
         return {"channel": labels[CHANNEL], "thread_ts": labels[THREAD]} if is_reply else {}
 
-    async def _begin(
+    async def _post(
         self, text: str, blocks: list[Block], request: str | None = None, buttons: bool = False
     ) -> None:
         place, delivery = self._thread or {"channel": self.target.slack}, self.message.delivery
@@ -138,19 +140,19 @@ class _Attempt:
         )
 
     async def _ask(self, request: Request) -> None:
-        text, blocks, is_open = await self._as_it_stands(request)
-        await self._begin(text, blocks, request.id, is_open)
+        text, blocks, is_open = await self._request_message(request)
+        await self._post(text, blocks, request.id, is_open)
 
     async def _update(self, delivery: str) -> None:
         posted = await self._posted(delivery)
-        text, blocks, is_open = await self._as_it_stands(await self.store.request(posted.request or ""))
+        text, blocks, is_open = await self._request_message(await self.store.request(posted.request or ""))
         await self.client.chat_update(
             channel=posted.channel, ts=posted.ts, **_LITERAL, **_content(text, blocks)
         )
         if is_open:
             await self.store.database.write(lambda connection: slack_messages.set_buttons(connection, posted))
 
-    async def _as_it_stands(self, request: Request) -> tuple[str, list[Block], bool]:
+    async def _request_message(self, request: Request) -> tuple[str, list[Block], bool]:
         """The text and blocks of its message, and whether it is open."""
         text, closure = formatting.asks(formatting.all_fields(request)), None
         if not await self.store.still_open([request]):
@@ -161,14 +163,16 @@ class _Attempt:
         blocks = slack_blocks.request_message(self.target, identity, request, closure, self.url)
         return text, blocks, closure is None
 
-    async def _go_on(self, text: str) -> None:
+    async def _post_in_thread(self, text: str) -> None:
         content = _content(text, slack_blocks.answer(text))
-        await self.client.chat_postMessage(**await self._below(), **_LITERAL, **_NO_PREVIEWS, **content)
+        await self.client.chat_postMessage(
+            **await self._thread_for_parts(), **_LITERAL, **_NO_PREVIEWS, **content
+        )
 
     async def _upload(self, name: str, data: bytes) -> None:
-        await self.client.files_upload_v2(**await self._below(), filename=name, file=data)
+        await self.client.files_upload_v2(**await self._thread_for_parts(), filename=name, file=data)
 
-    async def _below(self) -> dict[str, Any]:
+    async def _thread_for_parts(self) -> dict[str, Any]:
         if self._thread:
             return self._thread
         posted = await self._posted(self.message.delivery.id)

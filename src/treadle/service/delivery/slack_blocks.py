@@ -27,7 +27,7 @@ Block = dict[str, Any]
 
 PART = 3000  # characters of an answer in one message
 # Slack states no limit for all the blocks of a message, but refuses them from about 13,000 characters.
-ROOM = 9000  # bytes of JSON, for what a request is about
+_ROOM = 9000  # bytes of JSON, for what a request is about
 NOTE = "note"  # the id of the text field, and of its block
 _WIDEST = 100  # characters of a table that is lined up
 
@@ -41,7 +41,7 @@ def escaped(text: str) -> str:
 def answer(text: str) -> list[Block]:
     """One part of it. Markup can take more room than the text."""
     formatted = _markdown(text)
-    return [formatted if _size(formatted) <= ROOM else plain(text)]
+    return [formatted if _size(formatted) <= _ROOM else plain(text)]
 
 
 def notice(fields: Mapping[str, Any]) -> list[Block]:
@@ -54,7 +54,7 @@ def plain(text: str, **style: bool) -> Block:
 
 def is_long(request: Request) -> bool:
     """Its message then has only the start, and all of it is a file in the thread."""
-    return _size(_facts(request)) > ROOM
+    return _size(_facts(request)) > _ROOM
 
 
 def reference(request: Request, target: str) -> str:
@@ -98,7 +98,7 @@ def _settled(closure: Closure, gets_drafts: bool) -> Iterator[Block]:
 
 def _facts(request: Request) -> Block:
     fields = formatting.all_fields(request)
-    if request.kind not in ("review", "question") or len(request.text) > ROOM:
+    if request.kind not in ("review", "question") or len(request.text) > _ROOM:
         return _rich(_preformatted(formatting.facts(fields)))
     rest = formatting.facts(fields | {"text": ""})
     return _rich(*_markdown(request.text)["elements"], *([_preformatted(rest)] if rest else []))

@@ -35,7 +35,7 @@ from treadle.util.threads import in_thread
 
 WEB_TIME = 15.0  # seconds
 _SLOWEST = 200_000  # bytes a second, at which attached files get more time
-COMMAND_TIME = 120.0  # also for a file, or a part of a chat message
+_COMMAND_TIME = 120.0  # also for a file, or a part of a chat message
 _BAD_MESSAGE = (400, 413, 415, 422)  # statuses of a receiver that is up
 _MARKUP = 30  # characters that a part's number, and the markup of its title, may take
 
@@ -46,6 +46,11 @@ def identity(target: Target) -> str:
 
 
 def label(target: Target) -> str:
+    """Fit to show and to store, which an undecodable file name is not."""
+    return codec.encodable(_label(target))
+
+
+def _label(target: Target) -> str:
     match target:
         case ToWebhook():
             return f"webhook {urlsplit(target.webhook).netloc.rpartition('@')[2]}"
@@ -77,7 +82,7 @@ async def send(store: SqlStore, target: Target, message: Message, url: str | Non
         case ToWebhook():
             await _post(target, message.delivery, codec.encode(message.fields))
         case ToFile():
-            await call_within(COMMAND_TIME, _write, _path(target, message.delivery), message)
+            await call_within(_COMMAND_TIME, _write, _path(target, message.delivery), message)
         case ToCommand():
             await _run(target, message)
         case ToApprise():
@@ -102,7 +107,7 @@ async def _post(target: ToWebhook, delivery: Delivery, body: bytes) -> None:
                 raise Undelivered(
                     f"The receiver answered {response.status}.",
                     final=response.status == 410,  # how a receiver says "never again"
-                    of_message=response.status in _BAD_MESSAGE,
+                    message_at_fault=response.status in _BAD_MESSAGE,
                     retry_after=asked_delay(response.headers),
                 )
     except TimeoutError:
@@ -155,7 +160,7 @@ async def _run(target: ToCommand, message: Message) -> None:
             await in_thread(_write_files, Path(names["ATTACHMENTS"]), message.files)
         env = {f"TREADLE_{name}": value for name, value in names.items()}
         code, output = await run_command(
-            target.command, message.folder, COMMAND_TIME, stdin=text.encode(), env=env, limit=2000
+            target.command, message.folder, _COMMAND_TIME, stdin=text.encode(), env=env, limit=2000
         )
     if code:
         raise Undelivered(f"The command ended with exit code {code}. {output}".strip())
@@ -166,7 +171,7 @@ async def _notify(target: ToApprise, message: Message) -> None:
     with TemporaryDirectory() if message.files else nullcontext("") as folder:
         parts = await in_thread(_parts, target, message, Path(folder))
         for count, send_part in enumerate(parts[message.parts_sent :], message.parts_sent + 1):
-            if not await call_within(COMMAND_TIME, send_part):
+            if not await call_within(_COMMAND_TIME, send_part):
                 raise Undelivered(
                     "Apprise could not send it. Try the address with: apprise -vv -b test ADDRESS"
                 )

@@ -1,5 +1,6 @@
 """A trigger's payload: read it, filter it, and put it into a prompt as data."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import msgspec
 from treadle.core import untrusted
 from treadle.core.errors import ConfigError
 from treadle.core.nesting import DEEPEST, too_deep
+from treadle.stores import codec
 from treadle.util.text import listed
 
 _FIELD = re.compile(r"\{([A-Za-z_][\w.*-]*)\}")
@@ -19,10 +21,11 @@ def parse(body: bytes, content_type: str) -> Any:
     """JSON, a form (whose lone `payload` field GitHub and Slack fill with JSON), or else text."""
     text = body.decode("utf-8-sig", "replace")
     try:
-        return shallow(msgspec.json.decode(text))
+        # `json` takes NaN and half of an emoji, as senders write them. Encoding turns both into sound JSON.
+        return msgspec.json.decode(codec.encode(shallow(json.loads(text))))
     except RecursionError:
         raise _too_deep() from None
-    except msgspec.DecodeError:
+    except ValueError:
         if not content_type.lower().startswith("application/x-www-form-urlencoded"):
             return text
     form = dict(parse_qsl(text, keep_blank_values=True))
@@ -72,13 +75,13 @@ def _children(value: Any, step: str) -> list[Any]:
         return [value[step]] if step in value else []
     if isinstance(value, list):
         is_index = step.isdecimal() and len(step) < 20  # `int` raises at a few thousand digits
-        return value if step == "*" else value[int(step) :][:1] if is_index else []
+        return value if step == "*" else value[int(step) : int(step) + 1] if is_index else []
     return []
 
 
 def _as_text(value: Any) -> str:
     """As text, so that `5` in a file matches "5" in a form."""
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    return value if isinstance(value, str) else codec.encode(value).decode()
 
 
 def _shown(found: list[Any]) -> str:

@@ -25,7 +25,9 @@ from treadle.stores.service import timers, workers
 from treadle.stores.service.timers import Timer
 from treadle.util import clock
 
-LATE = 120.0  # seconds after which a slot counts as missed though a service was up, as on a laptop that slept
+_LATE = (
+    120.0  # seconds after which a slot counts as missed though a service was up, as on a laptop that slept
+)
 
 
 class Upcoming(Struct, frozen=True):
@@ -103,7 +105,7 @@ async def _catch_up(service: ServiceContext, agent: AgentSpec, trigger: Cron, ti
         return
     started = min([each.since for each in live if each.agent == agent.name], default=0)
     # A slot before this time had no service to start it. A time after now is from a clock that was wrong.
-    served_since = max(each for each in (now - LATE, started, unpaused) if each <= clock.now())
+    served_since = max(each for each in (now - _LATE, started, unpaused) if each <= clock.now())
     cause = "the agent was paused" if timer.due < unpaused <= clock.now() else "no service was running"
     while timer.due <= now:
         missed = timer.due < served_since

@@ -14,16 +14,17 @@ from treadle.stores.service import named_events
 from treadle.stores.service.named_events import NamedEvent, Waiter
 from treadle.util import clock
 
-KEPT = 7 * 86400  # seconds, at least, since a run that has failed may be resumed and wait then
+_KEPT = 7 * 86400  # seconds, at least, since a run that has failed may be resumed and wait then
 
 
 async def deliver(service: ServiceContext, agents: Sequence[str]) -> bool:
     """Whether some that were there already are left. Newer ones wait, or a stream would hold up all runs."""
 
-    def fresh(connection: Connection) -> tuple[list[NamedEvent], list[Waiter]]:
-        return named_events.fresh_events(connection, agents), named_events.fresh_waiters(connection, agents)
+    def unmatched(connection: Connection) -> tuple[list[NamedEvent], list[Waiter]]:
+        events = named_events.unmatched_events(connection, agents)
+        return events, named_events.unmatched_waiters(connection, agents)
 
-    events, waiters = await service.database.read(fresh, quick=True) if agents else ([], [])
+    events, waiters = await service.database.read(unmatched, quick=True) if agents else ([], [])
     more = bool(events and waiters) or named_events.BATCH in (len(events), len(waiters))
     if waiters:  # first, so that an older event is not passed over for a new one
         events = []
@@ -38,12 +39,12 @@ async def deliver(service: ServiceContext, agents: Sequence[str]) -> bool:
             named_events.deliver(connection, waiter.run, service.tree.scrub(received))
         named_events.compared(connection, events, waiters)
 
-    await service.database.write(record, sync=False)  # after a power cut, both are fresh again
+    await service.database.write(record, sync=False)  # after a power cut, both are unmatched again
     return more
 
 
 async def prune(service: ServiceContext) -> None:
-    before = clock.now() - KEPT
+    before = clock.now() - _KEPT
     for name in await service.database.read(lambda connection: named_events.agents_with(connection, before)):
         await service.database.write(partial(named_events.prune, agent=name, before=before), sync=False)
 

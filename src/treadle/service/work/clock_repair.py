@@ -23,9 +23,9 @@ from treadle.stores.service import future_times, named_events, timers
 from treadle.stores.service.timers import Timer
 from treadle.util import clock
 
-SKEW = 5.0  # seconds by which the clocks of a fleet may differ
-LONGEST_RETRY = 86400.0  # no delivery is put off for longer
-EVERY = 15.0  # seconds between repairs, for another machine's clock
+_SKEW = 5.0  # seconds by which the clocks of a fleet may differ
+_LONGEST_RETRY = 86400.0  # no delivery is put off for longer
+_EVERY = 15.0  # seconds between repairs, for another machine's clock
 
 
 class _Moved(NamedTuple):
@@ -38,13 +38,13 @@ class _Moved(NamedTuple):
 class ClockRepair:
     def __init__(self, service: ServiceContext) -> None:
         self._service = service
-        self._offset, self._repaired = clock.now() - time.monotonic(), -EVERY
+        self._offset, self._repaired = clock.now() - time.monotonic(), -_EVERY
         self._moved = _Moved({}, [])
         self._waits: dict[tuple[str, EventReceived], float] = {}  # by run: when to end it, in monotonic time
 
     async def end_waits(self) -> None:
         """A wait that began in the future is timed from when it is first seen, so it never ends early."""
-        database, latest, steady = self._service.database, clock.now() + SKEW, time.monotonic()
+        database, latest, steady = self._service.database, clock.now() + _SKEW, time.monotonic()
         for run, call, event, length in await database.read(
             partial(future_times.waits, latest=latest), quick=True
         ):
@@ -57,23 +57,23 @@ class ClockRepair:
         """Repairs at the start, whenever the clock has been set, and now and then."""
         now = clock.now()
         offset = now - time.monotonic()  # changes only when the time is set, and by as much
-        if abs(step := offset - self._offset) < SKEW and now - self._repaired < EVERY:
+        if abs(step := offset - self._offset) < _SKEW and now - self._repaired < _EVERY:
             return
         specs = self._service.registry.specs
 
         def repair(connection: Connection) -> _Moved:
             moved = _Moved(dict(self._moved.timers), list(self._moved.spend))
-            if step >= SKEW:
+            if step >= _SKEW:
                 moved = _restore(connection, specs, moved, now)
-            future_times.outages(connection, now, now + LONGEST_PAUSE + SKEW, now + LONGEST_DEFERRAL + SKEW)
+            future_times.outages(connection, now, now + LONGEST_PAUSE + _SKEW, now + LONGEST_DEFERRAL + _SKEW)
             for agent in map(specs.__getitem__, sorted(specs)):
-                latest_due = now if step <= -SKEW else now + LONGEST_RETRY
-                future_times.deliveries(connection, agent.name, now, now + SKEW, latest_due)
-                future_times.admissions(connection, agent.name, now, now + SKEW)
-                for day, cost in future_times.take_spend(connection, agent.name, now + SKEW):
+                latest_due = now if step <= -_SKEW else now + _LONGEST_RETRY
+                future_times.deliveries(connection, agent.name, now, now + _SKEW, latest_due)
+                future_times.admissions(connection, agent.name, now, now + _SKEW)
+                for day, cost in future_times.take_spend(connection, agent.name, now + _SKEW):
                     spend.add(connection, agent.name, int(now // spend.DAY), cost)
                     moved.spend.append((agent.name, day, cost))
-                for timer in timers.upcoming(connection, agent.name, float("inf"), 2**62, after=now + SKEW):
+                for timer in timers.upcoming(connection, agent.name, float("inf"), 2**62, after=now + _SKEW):
                     if (sooner := _brought_back(agent, timer, now)) is not None:
                         timers.move(connection, sooner)
                         moved.timers.setdefault(timer.id, timer)
@@ -85,9 +85,9 @@ class ClockRepair:
 
 def _brought_back(agent: AgentSpec, timer: Timer, now: float) -> Timer | None:
     """A schedule goes to its next slot. A next run waits as long as its agent asked, counted from now."""
-    if (run := timer.scheduled) is not None and run.asked > now + SKEW:
+    if (run := timer.scheduled) is not None and run.asked > now + _SKEW:
         return timer._replace(due=now + timer.due - run.asked, scheduled=replace(run, asked=now))
-    if (cron := schedule.crons(agent).get(timer.id)) and timer.due > schedule.next_slot(cron, now + SKEW):
+    if (cron := schedule.crons(agent).get(timer.id)) and timer.due > schedule.next_slot(cron, now + _SKEW):
         return timer._replace(due=schedule.next_slot(cron, now))
     return None
 

@@ -27,7 +27,7 @@ from treadle.stores.service import timers
 from treadle.stores.service.timers import ScheduledRun, Timer
 from treadle.util import clock
 
-REFUSALS_A_MINUTE = 20  # that are notified; a flood of rejections must not become a flood of email
+_REFUSALS_A_MINUTE = 20  # that are notified; a flood of rejections must not become a flood of email
 _COUNTS = ("hops", "repeats")  # labels that a run passes on to those it causes
 
 
@@ -87,7 +87,7 @@ def _is_new(outcome: Outcome[Any], before: Sequence[Event]) -> bool:
 def _flooding(connection: Connection, agent: AgentSpec, outcome: Outcome[Any]) -> bool:
     if not (agent.service.notify and isinstance(outcome, Refused) and outcome.reason == "admission"):
         return False
-    return outbox.recent(connection, agent.name, "run.refused", clock.now() - 60) >= REFUSALS_A_MINUTE
+    return outbox.recent(connection, agent.name, "run.refused", clock.now() - 60) >= _REFUSALS_A_MINUTE
 
 
 async def _fire_events(service: ServiceContext, start: Started, fields: dict[str, Any], key: str) -> None:

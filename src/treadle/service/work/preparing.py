@@ -23,7 +23,7 @@ from treadle.service.context import Prepare
 from treadle.tools.mcp import servers_in, without_variables
 from treadle.util.tasks import call_within
 
-DEADLINE = 60.0  # seconds, or the agent's `tool_time` if that is less
+_DEADLINE = 60.0  # seconds, or the agent's `tool_time` if that is less
 _DEPTH, _WIDTH = 2, 100  # levels of `deps`, and fields of each, that are searched for credentials
 
 
@@ -31,7 +31,7 @@ async def prepare(
     function: Prepare, shared: TreeContext, served: Agent[Any], start: Started
 ) -> tuple[AgentSpec, TreeContext] | Failed:
     """The tree has a scrubber of its own, so that no run learns of another's secrets."""
-    seconds = min(served.limits.tool_time or DEADLINE, DEADLINE)
+    seconds = min(served.limits.tool_time or _DEADLINE, _DEADLINE)
     try:
         given = await call_within(seconds, function, served, dict(start.labels))
     except Exception as error:

@@ -1,1 +1,1 @@
-"""The tables that only a service uses: admitted messages, timers and workers."""
+"""The tables that only a service writes."""

@@ -1,6 +1,6 @@
 """Named events, kept for the runs that wait for them now or will do so later.
 
-A new event and a new wait are both marked `fresh`. Each is committed before it is compared with the other
+A new event and a new wait are both marked `unmatched`. Each is committed before it is compared with the other
 kind, so however they interleave, at least one of the two comparisons sees the pair.
 """
 
@@ -57,13 +57,15 @@ def is_awaited(connection: Connection, agent: str, name: str) -> bool:
     return bool(connection.run(sql, name, agent))
 
 
-def fresh_events(connection: Connection, agents: Sequence[str]) -> list[NamedEvent]:
-    where = f"fresh = 1 AND agent IN {placeholders(agents)} ORDER BY at, id LIMIT {BATCH}"
+def unmatched_events(connection: Connection, agents: Sequence[str]) -> list[NamedEvent]:
+    where = f"unmatched = 1 AND agent IN {placeholders(agents)} ORDER BY at, id LIMIT {BATCH}"
     return list(_events(connection, where, *agents))
 
 
-def fresh_waiters(connection: Connection, agents: Sequence[str]) -> list[Waiter]:
-    return list(_waiters(connection, f"fresh = 1 AND agent IN {placeholders(agents)} LIMIT {BATCH}", *agents))
+def unmatched_waiters(connection: Connection, agents: Sequence[str]) -> list[Waiter]:
+    return list(
+        _waiters(connection, f"unmatched = 1 AND agent IN {placeholders(agents)} LIMIT {BATCH}", *agents)
+    )
 
 
 def events_for(connection: Connection, waiter: Waiter) -> Iterator[NamedEvent]:
@@ -76,7 +78,7 @@ def events_for(connection: Connection, waiter: Waiter) -> Iterator[NamedEvent]:
 
 
 def waiters_for(connection: Connection, agent: str, name: str) -> list[Waiter]:
-    return list(_waiters(connection, "event = ? AND agent = ? AND fresh IS NULL", name, agent))
+    return list(_waiters(connection, "event = ? AND agent = ? AND unmatched IS NULL", name, agent))
 
 
 def deliver(connection: Connection, run: str, received: EventReceived) -> None:
@@ -87,7 +89,7 @@ def deliver(connection: Connection, run: str, received: EventReceived) -> None:
     summary = listing.summary(connection, run)
     for each in sorted([run, *summary.ancestors]):  # in the order that a driver and `post` lock them
         lock_run(connection, each)
-    sql = f"UPDATE waits SET event = NULL, fresh = NULL, began = NULL WHERE {still_open} RETURNING 1"
+    sql = f"UPDATE waits SET event = NULL, unmatched = NULL, began = NULL WHERE {still_open} RETURNING 1"
     if connection.run(sql, run, received.call):
         outcome = listing.summary(connection, summary.root).outcome
         woken = summary.ancestors if outcome is None or isinstance(outcome, Waiting) else ()
@@ -98,9 +100,11 @@ def deliver(connection: Connection, run: str, received: EventReceived) -> None:
 
 
 def compared(connection: Connection, events: Sequence[NamedEvent], waiters: Sequence[Waiter]) -> None:
-    connection.run_many("UPDATE named_events SET fresh = NULL WHERE id = ?", [(each.id,) for each in events])
+    connection.run_many(
+        "UPDATE named_events SET unmatched = NULL WHERE id = ?", [(each.id,) for each in events]
+    )
     calls = [(each.run, each.awaited.call) for each in waiters]
-    connection.run_many("UPDATE waits SET fresh = NULL WHERE run = ? AND call = ?", calls)
+    connection.run_many("UPDATE waits SET unmatched = NULL WHERE run = ? AND call = ?", calls)
 
 
 def agents_with(connection: Connection, before: float) -> list[str]:
