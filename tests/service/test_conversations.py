@@ -57,7 +57,7 @@ async def test_queued_messages_outlast_a_restart_and_a_prune_and_are_each_delive
     assert sorted(each.read_text().strip() for each in tmp_path.glob("answer-*")) == ["echo: B", "echo: C"]
 
 
-async def test_a_cancel_also_stops_the_queued_messages(wire, store):
+async def test_a_cancel_also_stops_the_queued_messages(wire):
     agent, entered, _ = with_a_held_call()
     async with Service([agent]) as service:
         run = await service.start("agent", "call hold", conversation="c")

@@ -135,7 +135,7 @@ def test_a_changed_link_is_never_valid():
         assert parsed is None or parsed.request != request.id or not parsed.is_signed("key", request), token
 
 
-async def test_any_link_gets_a_page(store):
+async def test_any_link_gets_a_page():
     http = front(Agent())
     http.base_url = "http://localhost"
     for token in texts(30, f"{'a' * 12}-{'b' * 12}-1800000000-{'c' * 32}"):
