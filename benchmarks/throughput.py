@@ -34,6 +34,7 @@ PROMPT = "turns=2"  # two calls, and then the answer
 PATIENCE = 120  # seconds for the runs of one server in one round
 PEERS = Path(__file__).resolve().parent / "peers"
 AGENT = f"---\ntools: [./tools.py]\ntriggers: [{{webhook: in, secret: '{SECRET}'}}]\n---\n"
+# The tool is the very function that Agno is given.
 TOOLS = (PEERS / "_harness.py").read_text() + "from treadle import tool\nonly = tool(add_numbers)\n"
 
 
@@ -70,9 +71,9 @@ def agno(checkpoint, model, database):
         return {"url": f"http://127.0.0.1:{port}/agents/a/runs", "data": form}
 
     command = [speed.python_of("agno-os"), PEERS / "agno_server.py", model, database, checkpoint]
-    printed, log = database.with_name("out"), database.with_name("log")
-    with printed.open("w") as out, log.open("w") as errors:
-        server = subprocess.Popen(command, stdout=out, stderr=errors, cwd=database.parent)
+    printed = database.with_name("printed")  # it logs each run there, which would fill a pipe
+    with printed.open("w") as out:
+        server = subprocess.Popen(command, stdout=out, cwd=database.parent)
     try:
         port = int(wait_for(printed.read_text, "Agno's port").split()[0])
         yield Server(

@@ -23,4 +23,4 @@ with socket.socket(proto=socket.IPPROTO_TCP) as listener:  # asyncio sets TCP_NO
     listener.bind(("127.0.0.1", 0))
     listener.listen()
     print(listener.getsockname()[1], flush=True)
-    uvicorn.Server(uvicorn.Config(app, access_log=False)).run([listener])
+    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
