@@ -153,7 +153,7 @@ async def test_a_sub_agents_request_is_decided_in_slack_even_after_an_edit_that_
             f"/api/inbox/{request.id}", json={"decision": "approve", "arguments": {"dollars": 5000}}
         )
         await until(
-            lambda: "An edit was not taken" in shown(slack.messages[0]) and buttons(slack.messages[0])
+            lambda: "The edit was not taken" in shown(slack.messages[0]) and buttons(slack.messages[0])
         )
         await post(http, press(slack.messages[0], "Approve", "U2"))
         await reaches(http, run, "done")

@@ -122,7 +122,7 @@ def facts(request: Mapping[str, Any]) -> str:
         parts = [call(request["tool"], request["arguments"]), preview, request["text"]]
         parts += map(_origin, msgspec.convert(request["origins"], list[Origin]))
     parts.append(request["diff"] and f"Changes in the workspace:\n{request['diff']}")
-    parts.append(request["edit_error"] and f"An edit was not taken: {request['edit_error']}")
+    parts.append(request["edit_error"] and f"The edit was not taken: {request['edit_error']}")
     parts.append("\n".join(f"Attached: {each['name']} ({count(each['size'], 'byte')})" for each in files))
     return safe_lines("\n\n".join(filter(None, parts)))
 
