@@ -124,7 +124,7 @@ class EventFormatter:
             case e.Requested(request) if not request.edit_error:
                 return _note(f"{request.kind} {request.id}: {shorten(request.text, 200)}", "yellow")
             case e.Decided(request, decision):
-                return _note(f"request {request}: {heading.text}") + self._edit(decision)
+                return self._under(f"request {request}", heading.text) + self._edit(decision)
             case e.Forked(run, turn):
                 return _note(f"Forked from run {run} at turn {turn}.")
             case e.Imported() | e.Included() | e.Vetoed():  # a veto's text is in the outcome that follows
