@@ -155,6 +155,7 @@ def test_a_credential_is_taken_out_however_a_reply_is_cut(before, spell, encoded
     for start in range(0, len(body), size):
         ready, held = credentials.split(held + body[start : start + size])
         passed += ready
+    held = credentials.take_out(held)
     assert passed + held == credentials.take_out(body)
     assert passed.count(b"treadle-placeholder") + held.count(b"treadle-placeholder") <= 1
     assert b"treadle-placeholder" in passed + held

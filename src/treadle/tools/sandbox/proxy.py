@@ -149,7 +149,7 @@ class Proxy:
         async for data in body:
             ready, held = self.credentials.split(held + data)
             yield ready
-        yield held
+        yield self.credentials.take_out(held)
 
 
 def _target(authority: bytes, default_port: int | None) -> Host:
@@ -183,20 +183,28 @@ def _passed_on(message: h11.Request | h11.Response, dropped: set[bytes]) -> Head
 
 def _decoded(body: AsyncIterator[bytes], response: h11.Response, target: Host) -> AsyncIterator[bytes]:
     """A host may compress though it was asked not to. What cannot be searched is not passed on."""
-
-    async def inflated() -> AsyncIterator[bytes]:
-        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-        async for data in body:
-            while (piece := inflater.decompress(data, 1 << 18)) or inflater.unconsumed_tail:
-                yield piece
-                data = inflater.unconsumed_tail
-
     codings = [value.lower() for name, value in response.headers if name == b"content-encoding"]
     if codings in ([], [b"identity"]):
         return body
     if codings in ([b"gzip"], [b"deflate"]):
-        return inflated()
+        return _inflated(body)
     raise Refused(f"the reply of {target}", "it is compressed in a way that could hide a credential")
+
+
+async def _inflated(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Raises `zlib.error` if it is cut short. A gzip body may hold several streams, one after another."""
+    inflater = None
+    async for data in body:
+        while data or (inflater and not inflater.eof):
+            if inflater is None or inflater.eof:
+                inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            piece = inflater.decompress(data, 1 << 18)
+            data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            if not (piece or data):
+                break
+            yield piece
+    if inflater and not inflater.eof:
+        raise zlib.error
 
 
 async def _send_body(body: AsyncIterator[bytes], peer: Peer) -> None:
