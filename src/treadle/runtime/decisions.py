@@ -15,7 +15,7 @@ from treadle.core.nesting import too_deep
 from treadle.core.outcomes import VERBS, Decision, Request
 from treadle.runtime.checks import json_in
 from treadle.runtime.context import Ask, TreeContext
-from treadle.tools.validation import DanglingReference, validator_for
+from treadle.tools.validation import BrokenSchema, validator_for
 from treadle.util import words
 from treadle.util.text import suggest
 
@@ -111,7 +111,7 @@ def _checked_call(request: Request, decision: Decision) -> Decision:
 
 
 def _validate(schema: dict[str, Any], value: object) -> None:
-    with suppress(ConfigError, DanglingReference):  # a server's schema may be broken. The gate decides then.
+    with suppress(ConfigError, BrokenSchema):  # a server's schema may be broken. The gate decides then.
         validator_for(schema).convert(value)
 
 

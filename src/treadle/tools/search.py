@@ -13,6 +13,7 @@ from treadle.core.ports.tool import READ_ONLY, Output, Tool
 from treadle.core.truncation import shorten
 from treadle.tools.python import build_tool
 from treadle.util import bm25
+from treadle.util.json_schema import properties_of
 
 _BUDGET = 16_000  # bytes of definitions
 _WRAPPING = 80  # bytes that a provider's format adds to each
@@ -77,7 +78,7 @@ class _Index:
         return [
             Counter(
                 _words(spec.full_name or spec.name) * 3
-                + _words(" ".join([spec.description, *spec.parameters.get("properties", ())]))
+                + _words(" ".join([spec.description, *properties_of(spec.parameters)]))
             )
             for spec in self._specs
         ]

@@ -21,7 +21,7 @@ from typing import (
 
 import msgspec
 
-from treadle.core.errors import ConfigError, ToolError
+from treadle.core.errors import ConfigError, ToolError, describe_error
 from treadle.core.truncation import shorten
 from treadle.util.json_schema import Schema, compact, map_children, resolved
 from treadle.util.text import suggest
@@ -36,7 +36,7 @@ class Validator(msgspec.Struct, Generic[T], frozen=True):
     convert: Callable[[Any], T]  # from decoded JSON; raises `ToolError`
 
 
-class DanglingReference(ToolError):
+class BrokenSchema(ToolError):
     """The schema is wrong, so no value could pass."""
 
 
@@ -197,22 +197,26 @@ def _from_schema(schema: Schema) -> Validator[Any]:
 
     if not isinstance(schema.get("$schema", ""), str):
         raise ConfigError("This is not a valid JSON Schema: $schema must be a string.")
-    dialect = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     try:
+        dialect = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
         dialect.check_schema(schema)
+        validator = dialect(schema, registry=Registry())  # an empty registry fetches nothing
     except jsonschema.SchemaError as error:
         raise ConfigError(f"This is not a valid JSON Schema: {_located(error.message, error.path)}") from None
     except RecursionError:
         raise ConfigError("This JSON Schema is nested too deeply.") from None
-    validator = dialect(schema, registry=Registry())  # an empty registry fetches nothing
+    except (ValueError, OverflowError) as error:  # an address, or a count in a pattern
+        raise ConfigError(f"This is not a valid JSON Schema: {error}") from None
 
     def convert(value: Any) -> Any:
         try:
             errors = list(islice(validator.iter_errors(value), _MAX_ERRORS))
         except Unresolvable as error:
-            raise DanglingReference(f"The schema refers to '{error.ref}', which is not part of it") from None
+            raise BrokenSchema(f"The schema refers to '{error.ref}', which is not part of it") from None
         except RecursionError:
             raise ToolError("The value or its schema is nested too deeply") from None
+        except Exception as error:  # a valid schema may still refer to a part of itself that is no schema
+            raise BrokenSchema(f"The schema cannot be applied ({describe_error(error)})") from None
         if errors:
             best = [jsonschema.exceptions.best_match([error]) for error in errors]
             raise ToolError("; ".join(_located(error.message, error.absolute_path) for error in best))

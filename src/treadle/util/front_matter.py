@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from treadle.core.nesting import DEEPEST
+
 if TYPE_CHECKING:
     from ruamel.yaml import YAML
 
@@ -49,11 +51,17 @@ def plain_spaces(yaml: str) -> str:
 def yaml_parser(schema: Literal["safe", "base"]) -> Iterator["YAML"]:
     """With "base", every scalar stays text. Bad input raises `InvalidYaml`, or `RecursionError`."""
     from ruamel.yaml import YAML
+    from ruamel.yaml.composer import MaxDepthExceededError
     from ruamel.yaml.error import YAMLError
 
+    parser = YAML(typ=schema, pure=True)
+    parser.max_depth = DEEPEST
+    parser.composer.warn_double_anchors = False  # YAML allows them
     try:
-        yield YAML(typ=schema, pure=True)
-    except (YAMLError, ValueError, TypeError, AssertionError) as error:
+        yield parser
+    except MaxDepthExceededError:
+        raise RecursionError from None
+    except (YAMLError, ValueError, TypeError, LookupError, OverflowError, AssertionError) as error:
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         line = getattr(getattr(error, "problem_mark", None), "line", 0)
         raise InvalidYaml(problem, line, getattr(error, "position", None)) from None

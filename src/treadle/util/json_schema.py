@@ -30,6 +30,12 @@ def map_children(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
     return changed
 
 
+def properties_of(node: Schema) -> dict[str, Any]:
+    """A server's schema may have anything in their place."""
+    found = node.get("properties")
+    return found if isinstance(found, dict) else {}
+
+
 def resolved(node: Schema, root: Schema) -> Schema:
     """With what its `$ref` points to in the place of that. A reference to another document stays."""
     reference = node.get("$ref")

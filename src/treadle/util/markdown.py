@@ -34,7 +34,8 @@ class _Parser(MarkdownIt):
 
 
 # A reference's definition and an entity would each show something other than what is written.
-_PARSER = _Parser("js-default").disable(["reference", "entity"])
+# Each open bracket costs time for every level that may be nested.
+_PARSER = _Parser("js-default", {"maxNesting": 20}).disable(["reference", "entity"])
 
 
 @lru_cache(maxsize=64)

@@ -29,6 +29,7 @@ from treadle.util.threads import in_thread
 
 SECONDS = 30.0
 _MAX_REDIRECTS = 10
+_LONGEST_URL = 16_000  # characters
 # It changes nothing, but whoever owns the address reads it.
 _MARKS = Marks(untrusted=True, read_only=True, destinations=("url",))
 _HEADERS = {"User-Agent": "treadle", "Accept": "text/markdown, text/html;q=0.9, */*;q=0.8"}
@@ -153,16 +154,18 @@ class Fetch:
 
 
 def _parse(text: str, base: URL | None = None) -> URL:
+    if len(text) > _LONGEST_URL:
+        raise ToolError(f"An address may have at most {_LONGEST_URL:,} characters.")
     try:
-        url = base.join(URL(text)) if base else URL(text.strip())
+        url = (base.join(URL(text)) if base else URL(text.strip())).with_fragment(None)
         valid = url.scheme in ("http", "https") and url.host and url.port
-    except ValueError:
+    except (ValueError, IndexError):  # yarl raises the second for some misplaced brackets
         valid = False
     if not valid:
         raise ToolError(f"'{shorten(text, 200)}' is not a full http:// or https:// address.")
     if url.user is not None or url.password is not None:  # `https://good.example@evil.example`
         raise ToolError("An address with a user name or password cannot be fetched.")
-    return url.with_fragment(None)
+    return url
 
 
 def _host(url: URL) -> str:

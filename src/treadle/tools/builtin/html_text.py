@@ -19,9 +19,10 @@ _HEADINGS = {f"h{level}": "#" * level + " " for level in range(1, 7)}
 
 def readable(html: str, url: str) -> str:
     page = _Page(url)
+    # The parser raises at a `<![` that it does not know, and at a character's number that is too long.
+    html = re.sub(r"&#\d{100,};?", "\ufffd", re.sub(r"<!\[+", "<!", html))
     # No `close()`: on a page of unfinished tags it takes quadratic time. The last tag flushes the text.
-    with suppress(AssertionError):  # how the parser reports a malformed `<![`
-        page.feed(html.replace("<![", "<!") + "<p>")
+    page.feed(html + "<p>")
     return "".join(page.pieces).strip()
 
 

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import signal
+import sys
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -28,6 +29,7 @@ from treadle.tools.code import prelude
 from treadle.tools.code.signatures import functions, parameters
 from treadle.tools.results import clean
 from treadle.util import words
+from treadle.util.json_schema import properties_of
 from treadle.util.text import listed, suggest
 
 MOST_CHARACTERS = 1_000_000  # of a script's output, and of one call's arguments
@@ -270,12 +272,12 @@ def _settled(tool: str, result: CallFinished) -> monty.ExternalSettledResult:
 
 def _as_taken(spec: ToolSpec, name: str, value: object) -> object:
     """A Decimal is text in JSON, which a parameter that is a number would refuse."""
-    schema = spec.parameters.get("properties", {}).get(name)
+    schema = properties_of(spec.parameters).get(name)
     if not (isinstance(value, Decimal) and isinstance(schema, dict)):
         return value
     choices = [each for each in schema.get("anyOf", [schema]) if isinstance(each, dict)]
     kinds = [kind for each in choices for kind in listed(each.get("type", "string"))]
-    if "string" in kinds or not value.is_finite():
+    if "string" in kinds or not value.is_finite() or value.adjusted() >= sys.float_info.max_10_exp:
         return value
     return float(value) if "number" in kinds or value != value.to_integral_value() else int(value)
 
@@ -300,6 +302,8 @@ def _is_larger(value: object, most: int) -> bool:
         value = value.attributes if isinstance(value, monty.MontyClassProxy) else value
         if isinstance(value, str | bytes):
             most -= len(value)
+        elif isinstance(value, int):
+            most -= value.bit_length() * 3 // 10
         elif isinstance(value, dict | list | tuple | set | frozenset):
             most -= 2 * len(value)
             left += [*value, *value.values()] if isinstance(value, dict) else value

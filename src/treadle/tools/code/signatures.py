@@ -13,7 +13,7 @@ from treadle.core.ports.tool import Tool
 from treadle.core.scripts import is_callable, is_script
 from treadle.core.state import RUN_CODE
 from treadle.tools.code.prelude import IMPORTED
-from treadle.util.json_schema import resolved
+from treadle.util.json_schema import Schema, properties_of, resolved
 from treadle.util.text import listed
 
 _LEAD = f"In {RUN_CODE}: async def "
@@ -31,7 +31,7 @@ def functions(specs: Iterable[ToolSpec]) -> dict[str, ToolSpec]:
 
 def parameters(spec: ToolSpec) -> dict[str, str]:
     """A tool's parameters in order, by the name that a script gives each."""
-    return _identifiers(spec.parameters.get("properties", {}))
+    return _identifiers(properties_of(spec.parameters))
 
 
 def _identifiers(names: Iterable[str], reserved: Iterable[str] = ()) -> dict[str, str]:
@@ -62,36 +62,46 @@ def _signed(tool: Tool, function: str) -> Tool:
     spec = tool.spec
     if f"{_LEAD}{function}(" in spec.description:  # it comes from a recording
         return tool
-    schema, given = spec.parameters, []
+    schema, types, given = spec.parameters, _Annotations(spec.parameters), []
     for name, parameter in parameters(spec).items():
-        default = "" if parameter in schema.get("required", ()) else " = ..."
-        given.append(f"{name}: {_type(schema['properties'][parameter], schema, 0)}{default}")
+        default = "" if parameter in listed(schema.get("required")) else " = ..."
+        given.append(f"{name}: {types.of(schema['properties'][parameter], 0)}{default}")
     schema_of = (tool.for_scripts or tool).returns
     result = (schema_of and schema_of()) or {}
-    spellings = (_type(result, result, depth) for depth in range(_DEEPEST, -1, -1))
+    spellings = (_Annotations(result).of(result, depth) for depth in range(_DEEPEST, -1, -1))
     returns = next((each for each in spellings if len(each) <= _LONGEST), "Any")
     description = f"{spec.description}\n{_LEAD}{function}({', '.join(given)}) -> {returns}"
     return replace(tool, spec=replace(spec, description=description.lstrip()))
 
 
-def _type(schema: Any, root: dict[str, Any], depth: int) -> str:
-    """As an annotation, with an object's fields written like a dict."""
-    if not isinstance(schema, dict) or depth < -1:
-        return "Any"
-    schema = resolved(schema, root)
-    if isinstance(choices := schema.get("anyOf") or schema.get("oneOf"), list):
-        return " | ".join(dict.fromkeys(_type(each, root, depth - 1) for each in choices))
-    if depth > 0 and isinstance(values := schema.get("enum"), list):
-        return " | ".join(map(json.dumps, values))
-    return " | ".join(_of_kind(str(kind), schema, root, depth) for kind in listed(schema.get("type", "")))
+class _Annotations:
+    """The parts of one schema as annotations, with an object's fields written like a dict."""
 
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._known: dict[tuple[int, int], str] = {}  # or types that refer to each other would multiply
 
-def _of_kind(kind: str, schema: dict[str, Any], root: dict[str, Any], depth: int) -> str:
-    if kind == "array":
-        return f"list[{_type(schema.get('items'), root, depth - 1)}]"
-    if kind != "object":
-        return _TYPES.get(kind, "Any")
-    if depth <= 0 or not isinstance(fields := schema.get("properties"), dict) or not fields:
-        return "dict"
-    spelt = (f"{json.dumps(name)}: {_type(each, root, depth - 1)}" for name, each in fields.items())
-    return f"{{{', '.join(spelt)}}}"
+    def of(self, schema: Any, depth: int) -> str:
+        """What is longer than `_LONGEST` is cut just after that."""
+        if not isinstance(schema, dict) or depth < -1:
+            return "Any"
+        if (key := (id(schema), depth)) not in self._known:
+            self._known[key] = self._union(resolved(schema, self._root), depth)[: _LONGEST + 1]
+        return self._known[key]
+
+    def _union(self, schema: Schema, depth: int) -> str:
+        if isinstance(choices := schema.get("anyOf") or schema.get("oneOf"), list):
+            return " | ".join(dict.fromkeys(self.of(each, depth - 1) for each in choices))
+        if depth > 0 and isinstance(values := schema.get("enum"), list):
+            return " | ".join(map(json.dumps, values))
+        return " | ".join(self._of_kind(str(kind), schema, depth) for kind in listed(schema.get("type", "")))
+
+    def _of_kind(self, kind: str, schema: Schema, depth: int) -> str:
+        if kind == "array":
+            return f"list[{self.of(schema.get('items'), depth - 1)}]"
+        if kind != "object":
+            return _TYPES.get(kind, "Any")
+        if depth <= 0 or not (fields := properties_of(schema)):
+            return "dict"
+        spelt = (f"{json.dumps(name)}: {self.of(each, depth - 1)}" for name, each in fields.items())
+        return f"{{{', '.join(spelt)}}}"

@@ -26,7 +26,9 @@ from treadle.core.ports.tool import Context
 from treadle.tools.mcp import errors
 from treadle.tools.mcp.content import content_of
 from treadle.tools.mcp.types import ServerConfig
-from treadle.tools.validation import validator_for
+from treadle.tools.validation import BrokenSchema, validator_for
+from treadle.util.json_schema import properties_of
+from treadle.util.text import listed
 
 T = TypeVar("T")
 Ask = Callable[[str], Awaitable[str | None]]
@@ -212,7 +214,7 @@ async def _confirm(ask: Ask, opening: str) -> bool:
 
 async def _fill(ask: Ask, opening: str, schema: dict[str, Any]) -> dict[str, Any] | None:
     """Asks a form as one question for each field. None if the person declined or gave no valid answer."""
-    fields = {name: f for name, f in (schema.get("properties") or {}).items() if isinstance(f, dict)}
+    fields = {name: field for name, field in properties_of(schema).items() if isinstance(field, dict)}
     if not fields:
         return {} if await _confirm(ask, opening) else None
     if len(fields) > _MAX_FIELDS:
@@ -222,7 +224,7 @@ async def _fill(ask: Ask, opening: str, schema: dict[str, Any]) -> dict[str, Any
         label = ": ".join(
             str(text) for text in (field.get("title") or name, field.get("description")) if text
         )
-        given = await _ask_field(ask, f"{opening}\n{label}", field, name in (schema.get("required") or ()))
+        given = await _ask_field(ask, f"{opening}\n{label}", field, name in listed(schema.get("required")))
         if given is None:
             return None
         if given:
@@ -253,8 +255,8 @@ async def _ask_field(ask: Ask, label: str, field: Field, required: bool) -> list
 def _hint(field: Field, required: bool) -> str:
     items = field.get("items")
     if choices := _choices(items if isinstance(items, dict) else field):
-        listed = ", ".join(v if v == title else f"{v} for {title}" for v, title in choices.items())
-        kind = f"any of {listed}, with commas between" if items else f"one of {listed}"
+        named = ", ".join(v if v == title else f"{v} for {title}" for v, title in choices.items())
+        kind = f"any of {named}, with commas between" if items else f"one of {named}"
     else:
         kind = _expected(field)
     if (default := field.get("default")) is not None:
@@ -271,11 +273,11 @@ def _expected(field: Field) -> str:
 
 def _choices(field: Field) -> dict[str, str]:
     """Titles by value."""
-    if values := field.get("enum"):
-        titles = field.get("enumNames") or ()
+    if values := listed(field.get("enum")):
+        titles = listed(field.get("enumNames"))
         return {str(value): str(titles[i] if i < len(titles) else value) for i, value in enumerate(values)}
     options = [
-        o for o in field.get("oneOf") or field.get("anyOf") or () if isinstance(o, dict) and "const" in o
+        o for o in listed(field.get("oneOf") or field.get("anyOf")) if isinstance(o, dict) and "const" in o
     ]
     return {str(option["const"]): str(option.get("title", option["const"])) for option in options}
 
@@ -306,6 +308,6 @@ def _value(text: str, field: Field) -> Any:
 
 
 def _checked(value: Any, field: Field) -> Any:
-    with suppress(ConfigError):  # a broken schema is the server's to enforce
+    with suppress(ConfigError, BrokenSchema):  # a broken schema is the server's to enforce
         validator_for(field).convert(value)
     return value

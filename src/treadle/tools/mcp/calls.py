@@ -21,7 +21,7 @@ from treadle.tools.mcp.content import content_of, output_of, schema_of
 from treadle.tools.mcp.errors import ResultLost, ServerAway
 from treadle.tools.mcp.listing import resources_of
 from treadle.tools.results import clean
-from treadle.tools.validation import DanglingReference, validator_for
+from treadle.tools.validation import BrokenSchema, validator_for
 
 _MAX_NAME = 64
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
@@ -88,7 +88,7 @@ def _tool(name: str, offered: _Offered) -> Tool:
     def validate(arguments: Arguments) -> None:
         try:
             checker()(arguments)
-        except DanglingReference as error:
+        except BrokenSchema as error:
             unchecked(error)
 
     def unchecked(why: Exception) -> None:

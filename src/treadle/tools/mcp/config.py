@@ -13,6 +13,7 @@ from treadle.core.credentials import secrets_of
 from treadle.core.errors import ConfigError
 from treadle.core.secrets import SHORTEST
 from treadle.tools.mcp.types import Input, ServerConfig, Source, Transport
+from treadle.tools.results import clean
 from treadle.util import jsonc
 from treadle.util.interpolation import Reference, from_environment, interpolate
 from treadle.util.paths import plugin_root
@@ -251,7 +252,9 @@ class _Entry:
         if value is not None and _scalar(value) is None:
             fix = ' Put its arguments in "args".' if key == "command" else ""
             raise self.error(key, f"needs a string for '{key}'.{fix}")
-        return _scalar(value) or ""
+        if (text := _scalar(value) or "") != clean(text):
+            raise self.error(key, f"has a NUL or half of a character in '{key}'. Take it out.")
+        return text
 
     def texts(self, key: str) -> tuple[str, ...] | None:
         values = self.fields.get(key)

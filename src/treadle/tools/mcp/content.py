@@ -11,6 +11,7 @@ import mcp_types
 from treadle.core.messages import Content, Media, Text
 from treadle.core.ports.tool import Output
 from treadle.tools.results import clean, media_type
+from treadle.util.encoding import detect
 
 
 def output_of(result: mcp_types.CallToolResult) -> Output:
@@ -96,6 +97,8 @@ def _binary(encoded: str, claimed: str, uri: str) -> Content:
         return Text(clean(f"[{claimed} that is not valid base64]"))
     if kind := media_type(data):  # from the bytes: a provider rejects a whole request over a wrong label
         return Media(kind, data, clean(uri.rpartition("/")[2][:100]))
-    if claimed.startswith("text/") or claimed.endswith(("json", "xml", "yaml")):
-        return Text(clean(data.decode("utf-8", "replace")))
+    is_text = claimed.startswith("text/") or claimed.endswith(("json", "xml", "yaml"))
+    if is_text and (encoding := detect(data)):
+        guess = f"\n[Read as {encoding.label}.]" if encoding.guessed else ""
+        return Text(clean(encoding.decode(data)) + guess)
     return Text(clean(f"[{len(data):,} bytes of {claimed}{uri and f' at {uri}'}, which cannot be shown]"))

@@ -12,6 +12,7 @@ from typing import Any
 
 from treadle.core.errors import ConfigError
 from treadle.core.truncation import shorten
+from treadle.tools.results import clean
 from treadle.util import front_matter
 from treadle.util.encoding import detect_file
 from treadle.util.front_matter import InvalidYaml, yaml_parser
@@ -99,14 +100,14 @@ def _read(file: Path, warn: Callable[[str], None]) -> Skill:
     if not isinstance(description, str) or not description.strip() or not isinstance(name, str):
         near = "" if "description" in front or not suggest("description", front) else " Is the key misspelt?"
         raise ConfigError(f"{file}: its front matter needs a 'name' and a 'description', both text.{near}")
-    if str(front.get("disable-model-invocation")).lower() == "true":
+    if isinstance(disabled := front.get("disable-model-invocation"), str) and disabled.lower() == "true":
         raise ConfigError(f"{file}: it sets disable-model-invocation.")
-    name = shorten(name, 64)
+    name = clean(shorten(name, 64))
     if name != file.parent.name or name != name.lower() or not re.fullmatch(r"[^\W_]+(-[^\W_]+)*", name):
         warn(f"{file}: loaded, but the name '{name}' should be its folder's, in lower case with hyphens.")
     if len(description) > _MAX_DESCRIPTION:
         warn(f"{file}: its description was cut to {_MAX_DESCRIPTION:,} characters.")
-    return Skill(name, shorten(description, _MAX_DESCRIPTION), parts.body, file)
+    return Skill(name, clean(shorten(description, _MAX_DESCRIPTION)), parts.body, file)
 
 
 @lru_cache(maxsize=1024)  # skills are read for every run, and YAML is slow

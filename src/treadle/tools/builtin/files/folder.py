@@ -174,15 +174,27 @@ def _is_skipped(entry: os.DirEntry[str], ignores: _Ignores) -> bool:
 
 def _with_ignore_file(folder: str, outer: _Ignores) -> _Ignores:
     file = Path(folder, ".gitignore")
-    with suppress(OSError, ValueError, re.error):
+    with suppress(OSError):
         if file.is_file() and not file.is_symlink() and file.stat().st_size < 1_000_000:
             from pathspec import GitIgnoreSpec
 
             lines = file.read_text("utf-8-sig", "replace").splitlines()
-            # Each star multiplies the time that a pattern can take.
-            spec = GitIgnoreSpec.from_lines(line for line in lines if line.replace("**", "*").count("*") < 5)
-            return ((os.path.join(folder, ""), spec), *outer)
+            return ((os.path.join(folder, ""), GitIgnoreSpec.from_lines(filter(_is_usable, lines))), *outer)
     return outer
+
+
+def _is_usable(pattern: str) -> bool:
+    """As in git, a line that is not valid spoils no other."""
+    from pathspec import GitIgnoreSpec
+
+    # Each star multiplies the time that a pattern can take, and pathspec knows no class like `[[:digit:]]`.
+    if pattern.replace("**", "*").count("*") > 4 or "[[" in pattern:
+        return False
+    try:
+        GitIgnoreSpec.from_lines([pattern])
+    except (ValueError, re.error):
+        return False
+    return True
 
 
 def _ignored(path: str, ignores: _Ignores) -> bool:

@@ -29,6 +29,7 @@ from treadle.tools.builtin.shell.wrappers import (
 
 _BASH = Language(tree_sitter_bash.language())
 _MAX_BYTES = 50_000
+_MAX_PIPES = 4000  # the grammar takes quadratic time over a pipeline that ends in an error
 _MAX_DEPTH = 4
 _HARMLESS_FILES = {"/dev/null", "/dev/stdout", "/dev/stderr"}
 
@@ -85,7 +86,7 @@ def _synonyms(actions: list[str], pattern: str) -> list[str]:
 def _read(script: str, stdin: Word | None, found: _Analysis, depth: int) -> None:
     # The grammar loses the dash of `python - <<EOF`. To bash, an escaped one is the same.
     source = re.sub(r"(?<= )-(?= +<<)", r"\\-", script).encode("utf-8", "replace")
-    if depth > _MAX_DEPTH or len(source) > _MAX_BYTES:
+    if depth > _MAX_DEPTH or found.budget < 0 or len(source) > _MAX_BYTES or script.count("|") > _MAX_PIPES:
         found.unclear = True
         return
     root = Parser(_BASH).parse(source).root_node

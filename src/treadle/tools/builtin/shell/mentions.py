@@ -4,12 +4,16 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise, product
 
 from treadle.tools.builtin.shell import programs
 from treadle.tools.builtin.shell.bash import subjects_of
+from treadle.tools.results import clean
 
 _MAX_DEPTH = 4
+_MAX_GUESSES = 20_000  # paths, where every word of a line is taken for a file in each of its folders
+_LONGEST_FOLDER = 1000  # characters
+_LONGEST_COMMAND = 50_000  # characters; `shlex` takes quadratic time over one long word
 
 _WORD = re.compile(r"""[^\s'"`;|&<>()=,:]+""")
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
@@ -30,13 +34,16 @@ _CODE_WRITES = re.compile(r"""['"][wax]b?\+?\\?['"]|\b(write_(text|bytes)|writeF
 
 def mentions(line: str) -> list[str]:
     """The paths that `line` plainly changes."""
-    found = []
+    found, in_doubt, code_writes = [], [], bool(_CODE_WRITES.search(line))
     for folder, words in _commands(line):
-        names = _changed(words, line)
-        if any(map(_UNKNOWN_FILE.fullmatch, names)):  # any word may reach it through a pipe or a variable
-            names = _words(line)
-        found += [_below(folder, name) for name in names]
-    return found
+        names = _changed(words)
+        # Any word of the line may reach it through a pipe, a variable or its code.
+        if any(map(_UNKNOWN_FILE.fullmatch, names)) or (code_writes and _runs_inline_code(words)):
+            in_doubt.append(folder)
+        else:
+            found += [_below(folder, name) for name in names]
+    guesses = islice(product(dict.fromkeys(in_doubt), dict.fromkeys(_words(line))), _MAX_GUESSES)
+    return found + [_below(folder, name) for folder, name in guesses]
 
 
 def scripts(line: str) -> list[str]:
@@ -58,7 +65,7 @@ def scripts(line: str) -> list[str]:
     return found
 
 
-def _changed(words: list[str], line: str) -> list[str]:
+def _changed(words: list[str]) -> list[str]:
     name = os.path.basename(words[0])
     text = " ".join([name, *words[1:], ""])[:2000]
     operands = [word for word in words[1:] if not word.startswith("-")]
@@ -66,9 +73,12 @@ def _changed(words: list[str], line: str) -> list[str]:
         return operands + (_copies(operands) if name == "mv" else [])
     if _CHANGES_LAST.fullmatch(name):
         return operands[-1:] + _copies(operands)
-    if programs.INTERPRETERS.fullmatch(name) and not _script(name, words[1:]) and _CODE_WRITES.search(line):
-        return _words(line)
     return [output[1]] if (output := _OUTPUT_OPTION.match(text)) else []
+
+
+def _runs_inline_code(words: list[str]) -> bool:
+    name = os.path.basename(words[0])
+    return bool(programs.INTERPRETERS.fullmatch(name)) and not _script(name, words[1:])
 
 
 def _copies(operands: list[str]) -> list[str]:
@@ -97,7 +107,7 @@ def _commands(line: str, folder: str = "", depth: int = 0) -> Iterator[tuple[str
             continue
         inline = [word for before, word in pairwise(words) if re.fullmatch(r"-[a-z]*c", before)]
         if words[0] == "cd":
-            folder = start if words[-1] in ("cd", "-") else _below(folder, words[-1])
+            folder = start if words[-1] in ("cd", "-") else _below(folder, words[-1])[:_LONGEST_FOLDER]
         elif inline and programs.SHELLS.fullmatch(os.path.basename(words[0])):
             yield from _commands(inline[0], folder, depth + 1)
         else:
@@ -119,12 +129,12 @@ def _unwrapped(words: list[str]) -> list[str]:
 
 
 def _below(folder: str, name: str) -> str:
-    return os.path.join(folder, os.path.expanduser(re.sub(r"^\$\{?PWD\}?/", "", name)))
+    return os.path.join(folder, os.path.expanduser(re.sub(r"^\$\{?PWD\}?/", "", clean(name))))
 
 
 def _split(part: str) -> list[str]:
     try:
-        return [word for word in shlex.split(part) if "\0" not in word]
+        return shlex.split(part[:_LONGEST_COMMAND])
     except ValueError:
         return _WORD.findall(part)
 

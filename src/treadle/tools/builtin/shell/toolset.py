@@ -31,7 +31,7 @@ Seconds = Annotated[float, Meta(ge=0.1, le=86_400)]
 
 _KILLED = (TIMED_OUT, 128 + 1, 128 + 9, 128 + 15)  # a shell adds 128 to SIGHUP, SIGKILL and SIGTERM
 _TIMEOUT = re.compile(
-    r"(?:^|[;&|(])\s*timeout(?: -[sk] \S+| -\S+){0,4} (?!0\s)(\d{1,6}(?:\.\d{1,6})?[smh]?)\s", re.M
+    r"(?:^|[;&|(])[ \t]*timeout(?: -[sk] \S+| -\S+){0,4} (?!0\s)(\d{1,6}(?:\.\d{1,6})?[smh]?)\s", re.M
 )
 _CURL_LOST = (18, 28, 52, 55, 56)  # cut short, timed out, no reply, and errors while sending or receiving
 _CURL_REFUSED = 56  # also its code when a proxy refuses a tunnel
