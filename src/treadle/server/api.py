@@ -219,7 +219,7 @@ async def list_deliveries(
     limit: Limit = 50,
     offset: Offset = 0,
 ) -> Response:
-    """The outbox: answers and notices, newest first."""
+    """The outbox: answers and notifications, newest first."""
     return reply(
         await operations.deliveries(state=state, run=run, agent=agent or None, limit=limit, offset=offset)
     )

@@ -24,7 +24,7 @@ _KEPT: dict[Reason, str] = {
     "waiting": "waiting for a person, a time or an event",
     "unfinished": "with work still to do",
     "recent": "with a sub-agent that changed lately",
-    "undelivered": "with an answer or a notice still to deliver",
+    "undelivered": "with an answer or a notification still to deliver",
 }
 _NAMED = 10  # runs, for each reason
 
