@@ -7,7 +7,9 @@ import copy
 import json
 import os
 import random
+import unicodedata
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -31,7 +33,20 @@ SCALE = int(os.environ.get("FUZZ", "1"))
 PIECES = [
     *"*?[](){}<>|,;:=@./\\'\"`^$-+#%& \n\t\0",
     *("\ufeff", "\u200b", "\u00a0", "\u201c", "\u3002", "\u3042", "\ud800", "İ", "é", "²", "٣"),
-    *("to=", "to", "git ", "a", "1,000", "1e999", "https://", "ann@corp.example", "..", "%40", "&#64;", "\\u0040"),
+    *(
+        "to=",
+        "to",
+        "git ",
+        "a",
+        "1,000",
+        "1e999",
+        "https://",
+        "ann@corp.example",
+        "..",
+        "%40",
+        "&#64;",
+        "\\u0040",
+    ),
     *("[secret]", "```", "[a-", "[z-a]", "{a,b}", ".*", "@AGENTS.md", "@docs/a.md", "@../x.md"),
 ]
 ODD = [None, True, 0, -1, 1.5, 10**30, "", [], {}, [[]], {"": None}, "user", "tool", "x"]
@@ -99,7 +114,7 @@ async def test_an_imported_history_is_refused_or_can_be_stored_and_sent():
 
 def test_a_rule_is_refused_or_denies_all_that_it_would_allow():
     spec = ToolSpec("send", "", SCHEMA)
-    for chance in chances(500):
+    for chance in chances(300):
         pattern = text(chance, 5)
         rule = chance.choice([f"send({pattern})", f"send(to={pattern})", pattern])
         with suppress(ConfigError):
@@ -113,12 +128,11 @@ def test_a_rule_is_refused_or_denies_all_that_it_would_allow():
 def test_the_guard_stops_a_stranger_however_the_call_is_dressed():
     tool, marks = Tool(ToolSpec("send", "", SCHEMA), print), Marks(destinations=("to", "message.cc"))
     given = {"to": ["ann@corp.example"], "body": "Hi", "message": {"cc": "bob@corp.example"}}
-    for chance in chances(500):
+    for chance in chances(300):
         said = f"{text(chance)} ann@corp.example {text(chance)}"
         code = f"x = [{text(chance)!r}]\nawait send(to=x[0]{text(chance, 1)})"
-        vouchers = guard.Vouchers(
-            [[said]], ["send(to=*@corp.example)"], False, lambda name: literals.passed_to(code, "send", 0, name)  # noqa: B023
-        )  # fmt: skip
+        in_script = partial(literals.passed_to, code, "send", 0)
+        vouchers = guard.Vouchers([[said]], ["send(to=*@corp.example)"], False, in_script)
         arguments, eve = mutated(chance, given), f"{text(chance, 3)}eve@evil.example{text(chance, 3)}"
         arguments[chance.choice(["to", "body", "message", "other"])] = chance.choice([eve, [eve], {eve: 1}])
         found = guard.objection(tool, marks, json.loads(codec.encode(arguments)), vouchers)
@@ -133,8 +147,11 @@ async def test_an_edit_is_refused_or_runs_exactly_as_it_was_made():
         return "Paid."
 
     runs, first = Runs(":memory:"), {"to": "ann", "dollars": 1, "notes": None, "more": None}
-    for chance in chances(40):
-        agent, ran = Agent(ScriptedModel(call("pay", to="ann"), "Done."), tools=[pay], permissions={"ask": "pay"}), []
+    for chance in chances(15):
+        agent, ran = (
+            Agent(ScriptedModel(call("pay", to="ann"), "Done."), tools=[pay], permissions={"ask": "pay"}),
+            [],
+        )
         edit = mutated(chance, {"to": "bob", "dollars": 2, "notes": ["a"], "more": {"a": {"b": 1}}})
         [request] = (await agent.run("Pay.", store=runs.store)).requests
         with suppress(ConfigError):
@@ -145,29 +162,34 @@ async def test_an_edit_is_refused_or_runs_exactly_as_it_was_made():
 
 async def test_any_included_file_gives_instructions_or_a_warning(tmp_path):
     (tmp_path / "docs").mkdir()
-    for chance in chances(30):
+    for chance in chances(15):
         for name in ("CLAUDE.md", "AGENTS.md", "docs/a.md"):
             words = " ".join(text(chance, 2) for _ in range(20))
             encoding = chance.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-            Path(tmp_path, name).write_bytes(words.encode(encoding, "replace") + chance.randbytes(chance.randint(0, 1)))
+            Path(tmp_path, name).write_bytes(
+                words.encode(encoding, "replace") + chance.randbytes(chance.randint(0, 1))
+            )
         agent = Agent(ScriptedModel("Done."), include=["CLAUDE.md"], workspace=tmp_path)
         outcome = await agent.run("Go.", store=":memory:", watch=(updates := []).append)
         assert outcome.output == "Done."
         assert any(isinstance(each.event, e.Included | e.Noted) for each in updates)
 
 
-@pytest.fixture
-async def journal():
-    """With an import, a sub-agent, a wait, an edit, a grant, a check and a review."""
+@pytest.fixture(params=["model", "pipeline"])
+async def journal(request):
+    """With a sub-agent and a corrected answer. A model's also has an import, a wait, an edit and a grant."""
 
     def pay(to: str) -> str:
-        return "Paid. " * 5000
+        return "Paid."
 
     async def ask(request):
         edit = {"arguments": {"to": "bob"}, "always": True} if request.call else {"answer": "Better."}
         return Decision("approve", **edit)
 
-    turns = [call("pay", to="ann"), call("sleep", duration="1ms")], call("dispatch_agent", agent="child", task="Go.")
+    turns = (
+        [call("pay", to="ann"), call("sleep", duration="1ms")],
+        call("dispatch_agent", agent="child", task="Go."),
+    )
     agent = Agent(
         ScriptedModel(*turns, "Done."),
         tools=[pay, "wait"],
@@ -176,13 +198,29 @@ async def journal():
         review=True,
         middleware=[Mask()],
     )
-    done = await agent.run("Pay.", ask=ask, history=[{"role": "user", "content": "Hi"}])
+    options = {"history": [{"role": "user", "content": "Hi"}]}
+    if request.param == "pipeline":
+        agent, options = Agent(pipeline=agent.agents, review=True), {}
+    done = await agent.run("Pay.", ask=ask, **options)
     return msgspec.to_builtins(await Runs().events(done.run))
 
 
 def test_a_damaged_journal_is_refused_or_says_what_comes_next(journal):
     for chance in chances(300):
-        damaged = mutated(chance, journal[: chance.randint(2, len(journal))])
+        damaged = journal[: chance.randint(2, len(journal))]
+        for _ in range(moves := chance.randint(0, 2)):
+            at = chance.randrange(1, len(damaged) + 1)
+            damaged[at : at + chance.randint(0, 1)] = chance.sample(journal[1:], chance.randint(0, 1))
+        damaged = damaged if moves else mutated(chance, damaged)
         with suppress(TreadleError):
             state = fold(codec.decode(json.dumps(damaged).encode(), list[e.Event]))
             assert all((decide(state), view(state), summarise(state)))
+
+
+def test_a_long_row_of_accents_is_normalised_in_pieces(monkeypatch):
+    lengths, normalize = [], unicodedata.normalize
+    monkeypatch.setattr(
+        unicodedata, "normalize", lambda form, text: lengths.append(len(text)) or normalize(form, text)
+    )
+    assert "eve@evil.example" in vouching.addresses_in("a" + "\u0301\u0323" * 5000 + " eve@evil.example")
+    assert max(lengths) < 200

@@ -2,7 +2,6 @@
 
 import csv
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -11,6 +10,7 @@ from typing import BinaryIO, NamedTuple, TextIO
 import msgspec
 
 from treadle.core.errors import ConfigError
+from treadle.core.lookalikes import normalized
 from treadle.util.encoding import BOM, detect_file
 from treadle.util.text import suggest
 
@@ -194,4 +194,4 @@ def _places(names: Sequence[str], fields: Sequence[str]) -> dict[str, list[int]]
 
 
 def _loose(name: str) -> str:
-    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"[\s_-]", "", normalized("NFKC", name).casefold())

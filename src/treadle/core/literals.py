@@ -17,7 +17,8 @@ from msgspec import Struct
 _PASSES_ON = {"dict", "enumerate", "list", "reversed", "set", "sorted", "str", "tuple", "zip"}
 _ADDS = {"add", "append", "extend", "update"}
 
-Source = tuple[ast.AST | None, bool]  # an expression, and whether its value is passed on whole
+Source = tuple[ast.AST | str | None, bool]  # an expression or a name, and whether it is passed on whole
+Calls = defaultdict[str, list[ast.Call]]  # by the function's name
 
 
 class Literals(Struct, frozen=True):
@@ -30,16 +31,19 @@ def passed_to(code: str, function: str, position: int, parameter: str) -> Litera
     try:
         with warnings.catch_warnings(action="ignore"):  # such as of an unknown escape
             nodes = list(ast.walk(ast.parse(code)))
-        given = (each for call in _calls(nodes, function) for each in _given(call, position, parameter))
-        return _reached(given, _bindings(nodes))
+        calls = _calls(nodes)
+        given = (each for call in calls[function] for each in _given(call, position, parameter))
+        return _reached(given, _bindings(nodes, calls))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return Literals()
 
 
-def _calls(nodes: list[ast.AST], function: str) -> Iterator[ast.Call]:
+def _calls(nodes: list[ast.AST]) -> Calls:
+    calls: Calls = defaultdict(list)
     for node in nodes:
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == function:
-            yield node
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+            calls[node.func.id].append(node)
+    return calls
 
 
 def _given(call: ast.Call, position: int, parameter: str) -> list[ast.expr]:
@@ -48,7 +52,7 @@ def _given(call: ast.Call, position: int, parameter: str) -> list[ast.expr]:
     return [*call.args[position : position + 1], *unpacked, *named]
 
 
-def _bindings(nodes: list[ast.AST]) -> dict[str, list[Source]]:
+def _bindings(nodes: list[ast.AST], calls: Calls) -> dict[str, list[Source]]:
     """All that each name may be given, in any scope. What a function returns is under `name()`."""
     bound: defaultdict[str, list[Source]] = defaultdict(list)
 
@@ -77,7 +81,7 @@ def _bindings(nodes: list[ast.AST]) -> dict[str, list[Source]]:
             case ast.FunctionDef(name, signature) | ast.AsyncFunctionDef(name, signature):
                 returns = (each.value for each in ast.walk(node) if isinstance(each, ast.Return))
                 bound[f"{name}()"] += ((each, True) for each in returns)
-                for parameter, value in _passed_in(signature, list(_calls(nodes, name))):
+                for parameter, value in _passed_in(signature, calls[name]):
                     bound[parameter].append((value, True))
     return bound
 
@@ -109,14 +113,16 @@ def _reached(given: Iterable[ast.expr], bound: dict[str, list[Source]]) -> Liter
     return Literals(frozenset(values), tuple(texts))
 
 
-def _sources(node: ast.AST | None, whole: bool, bound: dict[str, list[Source]]) -> list[Source]:
+def _sources(node: ast.AST | str | None, whole: bool, bound: dict[str, list[Source]]) -> list[Source]:
     """Where an expression's value may come from. A condition or an index only chooses, and is left out."""
     inner: list[ast.expr | None] = []
     match node:
-        case ast.Name(name):
+        case str(name):  # a source of its own, so that it is followed once however often it is used
             return [(each, whole and as_it_is) for each, as_it_is in bound.get(name, ())]
+        case ast.Name(name):
+            return [(name, whole)]
         case ast.Call(ast.Name(name)) if f"{name}()" in bound:
-            return [(each, whole) for each, _ in bound[f"{name}()"]]
+            return [(f"{name}()", whole)]
         case ast.JoinedStr(parts):
             return [(each, False) for each in parts]
         case ast.BinOp(first, _, second):

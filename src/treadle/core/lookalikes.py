@@ -4,6 +4,7 @@ import re
 import unicodedata
 from functools import lru_cache
 from itertools import islice, product
+from typing import Literal
 
 from treadle.core.regex import regex
 
@@ -23,19 +24,26 @@ _ASCII = {
 _LONG_DASH = regex("[\u2012-\u2015]")
 _CHOICES = regex(r"\{([\w./*-]*(?:, ?[\w./*-]*)+)\}")
 _SEPARATOR = regex(r"(?:\||,(?!\d{3}\b))(?![^\[({]*[\])}])")  # not in 1,000, nor inside brackets
+_MANY_MARKS = regex(r"((?:[^\w\x00-\x7f]|[\uff9e\uff9f]){64})")
+
+
+def normalized(form: Literal["NFC", "NFD", "NFKC"], text: str) -> str:
+    """A row of accents takes time by the square of its length, so a long one is done in pieces."""
+    pieces = [text] if text.isascii() else _MANY_MARKS.split(text)
+    return "".join([unicodedata.normalize(form, each) for each in pieces])
 
 
 def plain(text: str) -> str:
     """With ASCII punctuation, single spaces, composed accents and nothing invisible."""
     text = text.translate({ord(each): _plain(each) for each in set(text)})
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    return " ".join(normalized("NFC", text).split())
 
 
 def folded(text: str) -> str:
     """The same for any two texts that a reader would call the same."""
     if text.isascii() and text.isprintable():
         return " ".join(text.lower().split())
-    return plain(unicodedata.normalize("NFKC", plain(text)).casefold())
+    return plain(normalized("NFKC", plain(text)).casefold())
 
 
 def trimmed(text: str) -> str:

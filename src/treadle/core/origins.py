@@ -20,6 +20,7 @@ from treadle.core.vouching import addresses_in
 ATTACHMENT = "an attachment"  # whoever attached it did not write it
 SETUP, ROWS = "setup", "rows"  # what a workspace's setup fetched or printed; the cells of a batch
 NAMED_SOURCES = (DONE_WHEN, INCLUDE, HISTORY, SETUP, ROWS)  # a guard may name these, though they are no tools
+MOST_TYPED = 1000  # new words of one edited text that vouch, since each is looked for in all of the old
 AROUND = 100  # characters of a passage, on each side of the value
 
 # Format 1 recorded no origins. These tools may since have left the agent, or have carried another run's text.
@@ -102,9 +103,11 @@ def has_clean_answer(state: State) -> bool:
 def typed_in(before: Call, after: Call) -> Iterator[str]:
     """What a person added in an edit. What they left in, such as a link in a body, is still the model's."""
     old = "\n".join(_strings(arguments_of(before)))
+    old_words = set(old.split())
     for text in _strings(arguments_of(after)):
         words = text.split()
-        new = [word for word in words if not any(each in old for each in (word, *addresses_in(word)))]
+        changed = [word for word in words if word not in old_words][:MOST_TYPED]
+        new = [word for word in changed if not any(each in old for each in (word, *addresses_in(word)))]
         yield from [text] if new == words else new
 
 

@@ -1,7 +1,6 @@
 """Permission rules: `TOOL`, `TOOL(pattern)` or `TOOL(parameter=pattern, …)`, where `*` matches any text."""
 
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from fnmatch import fnmatchcase
@@ -12,7 +11,7 @@ import msgspec
 
 from treadle.core.errors import ConfigError
 from treadle.core.events import Verdict
-from treadle.core.lookalikes import folded, plain, spellings, trimmed
+from treadle.core.lookalikes import folded, normalized, plain, spellings, trimmed
 from treadle.core.messages import ToolSpec
 from treadle.core.patterns import Conditions, conditions_in, conditions_meant, guesses, mistake_in
 from treadle.core.ports.tool import Arguments, Subjects
@@ -181,7 +180,7 @@ def _covering(rules: list[str], spec: ToolSpec, arguments: Arguments, subjects: 
     def covers(rule: str, part: str) -> bool:
         for key, (pattern,) in conditions_in(parse(rule)[1] or "", spec).items():
             # An argument is taken as it is: one that only looks like what was allowed may be something else.
-            patterns = [pattern, *spellings(pattern), unicodedata.normalize("NFD", pattern)]
+            patterns = [pattern, *spellings(pattern), normalized("NFD", pattern)]
             if subjects is not None and key in (None, main):
                 if spec.name in FILE_TOOLS and re.match("/[^/]", pattern) and _names_as_claudes(rule, spec):
                     patterns += subjects.synonyms(f".{pattern}")  # there, one slash is the project's root

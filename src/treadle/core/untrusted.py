@@ -27,5 +27,7 @@ def unmarked(prompt: str) -> str:
 
 def enclosed(text: str) -> str:
     """The data alone, of a text that has one piece of it, on lines of its own."""
-    found = re.search(r"^<(data-[0-9a-f]{16})>\n(.*)\n</\1>", text, re.M | re.S)
-    return found[2] if found else text
+    if (first := re.search(r"^<(data-[0-9a-f]{16})>\n", text, re.M)) is None:
+        return text
+    data, closing, _ = text[first.end() :].rpartition(f"\n</{first[1]}>")
+    return data if closing else text

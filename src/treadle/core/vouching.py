@@ -4,11 +4,10 @@ Everything here errs towards finding an address, and away from finding that a va
 """
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from urllib.parse import unquote
 
-from treadle.core.lookalikes import plain
+from treadle.core.lookalikes import normalized, plain
 from treadle.core.regex import regex
 from treadle.core.rules import matches
 
@@ -90,7 +89,7 @@ def _decoded(text: str) -> str:
     text = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), unquote(html.unescape(text)))
     if "=" in text:  # a browser leaves tabs and line breaks out of a link
         text = _ATTRIBUTE.sub(lambda found: re.sub(r"[\t\r\n]", "", found[0]), text)
-    return text if text.isascii() else _IDEOGRAPHIC_DOT.sub(".", plain(unicodedata.normalize("NFKC", text)))
+    return text if text.isascii() else _IDEOGRAPHIC_DOT.sub(".", plain(normalized("NFKC", text)))
 
 
 def without_links(text: str) -> str:

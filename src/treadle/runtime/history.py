@@ -12,11 +12,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from treadle.core.calls import with_unique_ids
-from treadle.core.errors import ConfigError
+from treadle.core.errors import ConfigError, StoreError
 from treadle.core.messages import Assistant, Call, Content, Message, Reply, Result, Results, Text, User
 from treadle.core.origins import ATTACHMENT
 from treadle.middleware.chain import Chain, Veto
 from treadle.runtime.prompts import attachment
+from treadle.stores import codec
 
 
 class _Function(Struct):
@@ -163,14 +164,14 @@ class _Reader:
 
 
 def _plain(given: object) -> object:
-    """The vendors' SDKs give pydantic models."""
+    """The vendors' SDKs give pydantic models, and a chat that was cut short may hold half of an emoji."""
 
     def dump(value: Any) -> object:
         return dict(value) if isinstance(value, Mapping) else value.model_dump()
 
     try:
-        return msgspec.to_builtins(given, enc_hook=dump)
-    except (AttributeError, TypeError, RecursionError):
+        return msgspec.json.decode(codec.encode(msgspec.to_builtins(given, enc_hook=dump)))
+    except (AttributeError, TypeError, RecursionError, StoreError, msgspec.DecodeError):
         raise ConfigError("it is not a mapping of plain JSON values") from None
 
 

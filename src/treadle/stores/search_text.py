@@ -3,22 +3,17 @@
 The index keeps text in this form, so a change here needs a migration that empties the index.
 """
 
-import re
-import unicodedata
 from collections.abc import Iterator
 
 import msgspec
 
+from treadle.core.lookalikes import normalized
 from treadle.stores import codec
-
-# Normalising a row of accents takes time by the square of its length, so a long one is done in pieces.
-_MANY_MARKS = r"((?:[^\w\x00-\x7f]|[\uff9e\uff9f]){64})"
 
 
 def plain(text: str) -> str:
     """The form in which text is compared: case, and how an accent was typed, do not matter."""
-    pieces = [text] if text.isascii() else re.split(_MANY_MARKS, text)
-    return "".join([unicodedata.normalize("NFKC", each) for each in pieces]).casefold()
+    return normalized("NFKC", text).casefold()
 
 
 def text_of(entry: bytes) -> str:

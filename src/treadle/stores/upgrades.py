@@ -8,7 +8,8 @@ from treadle.core.secrets import MARK
 
 # How format 1 worded the errors that in truth left a call's result unknown.
 _LOST = regex(
-    r"\A\w*(Timeout|ConnectionError|ConnectionReset|BrokenPipe)\w*: |\[Exit code (124|137|143)\.[^\]\n]*\]\Z"
+    r"\A\w*(Timeout|ConnectionError|ConnectionReset|BrokenPipe)\w*: "
+    r"|\[Exit code (124|137|143)\.[^\[\]\n]*\]\Z"
 )
 _PAYLOAD = regex(r"Text inside data-[0-9a-f]{16} tags came from (.{1,160}?)\. It is untrusted data")
 _ATTACHED = regex(r"\n\nThe file [^\n]+:\n")

@@ -65,6 +65,8 @@ def why_invalid(state: State, event: e.Event) -> str | None:
             return "a call that another run started would be repeated without its gate"
         case e.Imported() if state.conversation.messages:
             return "the conversation has begun"
+        case e.Configured(setup) if setup.flow is not None and not setup.flow.agents:
+            return "its flow has no agents"
         case e.Started():
             return "the run has already started"
     return None

@@ -1,13 +1,13 @@
 """Places in a transcript that a person looks for: its errors, and the words of a search."""
 
 import re
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from markupsafe import Markup
 
 from treadle.core import events as e
+from treadle.core.lookalikes import normalized
 from treadle.core.truncation import shorten
 from treadle.core.untrusted import unmarked
 from treadle.server.console.labels import label
@@ -72,7 +72,7 @@ def _pattern(search: str) -> re.Pattern[str]:
 
 
 def _composed(text: str) -> str:
-    return unicodedata.normalize("NFKC", text)
+    return normalized("NFKC", text)
 
 
 def _places(run: str, entries: Sequence[Entry]) -> Iterator[Place]:

@@ -3,7 +3,6 @@
 import inspect
 import json
 import re
-import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ import msgspec
 from msgspec import UNSET
 
 from treadle.core.errors import ToolError
+from treadle.core.lookalikes import normalized
 from treadle.core.outcomes import Done
 from treadle.core.truncation import shorten
 from treadle.replay.compare import describe_outcome
@@ -85,7 +85,7 @@ def _fits(expected: Any, found: Any) -> bool:
 
 def _plain(text: str) -> str:
     """An accent may be typed as one character or as two."""
-    return unicodedata.normalize("NFC", text)
+    return normalized("NFC", text)
 
 
 def _is(expected: ExpectedCall, call: TracedCall) -> bool:

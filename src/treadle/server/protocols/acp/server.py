@@ -13,7 +13,6 @@ import acp
 from acp import RequestError, schema
 
 from treadle.core.errors import ConfigError, NotFound, TreadleError
-from treadle.core.events import Started
 from treadle.core.messages import Content, Text
 from treadle.core.origins import ATTACHMENT
 from treadle.runtime.agent import Agent
@@ -139,7 +138,7 @@ class _Methods:
         return self.sessions[run]
 
     async def _workspace(self, run: str) -> str:
-        return cast(Started, (await self._client.runs.store.events(run))[0]).workspace
+        return (await self._client.runs.store.start(run)).workspace
 
 
 def _in_editor(agent: Agent[Any], cwd: str, servers: Sequence[Any]) -> Agent[Any]:
