@@ -17,7 +17,7 @@ from treadle.core.headers import secret_values
 from treadle.core.outcomes import Limited
 from treadle.core.rules import matches
 from treadle.core.secrets import Scrubber
-from treadle.core.setup import Guards, Setup
+from treadle.core.setup import Bounds, Setup
 from treadle.core.state import State
 from treadle.core.tool_names import EDIT, WRITE
 from treadle.tools.mcp import servers_in
@@ -31,10 +31,10 @@ _GUARD = "guard: true"
 _SECRETS = "secrets: "
 
 # An agent never changes, and the code that it loaded is described as it was when it first ran.
-_known: WeakKeyDictionary[AgentSpec, Guards] = WeakKeyDictionary()
+_known: WeakKeyDictionary[AgentSpec, Bounds] = WeakKeyDictionary()
 
 
-def guards_of(agent: AgentSpec, workspace: Path) -> tuple[Guards, ...]:
+def bounds_of(agent: AgentSpec, workspace: Path) -> tuple[Bounds, ...]:
     """Its own, then those of the agents below it."""
     found, team = [], [(agent, workspace)]
     for each, folder in team:
@@ -42,7 +42,7 @@ def guards_of(agent: AgentSpec, workspace: Path) -> tuple[Guards, ...]:
         team += [(m, Path(os.path.abspath(m.workspace or folder))) for m in each.team if m not in met]
         if each not in _known:
             digests = _digests(each, workspace)
-            _known[each] = Guards(each.name, tuple(_restrictions(each)), tuple(_grants(each)), digests)
+            _known[each] = Bounds(each.name, tuple(_restrictions(each)), tuple(_grants(each)), digests)
         digests = _known[each].digests | _script_digests(each, folder)
         if each is not agent:  # a run keeps its workspace, but a sub-agent may have yet to start
             digests["its workspace"] = derive_id(os.path.relpath(folder, workspace))
@@ -52,11 +52,11 @@ def guards_of(agent: AgentSpec, workspace: Path) -> tuple[Guards, ...]:
 
 def loosened(state: State, today: Setup) -> Iterator[str]:
     """A warning for each agent that may do more than the journal says. An older journal says nothing."""
-    recorded = list(state.setup.guards)
-    for new in today.guards:
+    recorded = list(state.setup.bounds)
+    for new in today.bounds:
         if old := next((each for each in recorded if each.agent == new.agent), None):
             recorded.remove(old)
-            changes = [*_changes(old, new), *(_raised(state, today) if new is today.guards[0] else ())]
+            changes = [*_changes(old, new), *(_raised(state, today) if new is today.bounds[0] else ())]
             if changes:
                 yield (
                     f"Run {state.run} goes on, but agent {new.agent} may now do more than before: "
@@ -66,14 +66,14 @@ def loosened(state: State, today: Setup) -> Iterator[str]:
 
 def changed_scripts(agent: AgentSpec, lineage: Sequence[State]) -> Iterator[str]:
     """A warning for each script of `done_when` that differs from the journal's. The task may be to fix it."""
-    recorded = (each for state in lineage for each in state.setup.guards if each.agent == agent.name)
-    before = next(recorded, Guards(agent.name)).digests
+    recorded = (each for state in lineage for each in state.setup.bounds if each.agent == agent.name)
+    before = next(recorded, Bounds(agent.name)).digests
     for name, digest in _script_digests(agent, Path(lineage[0].start.workspace)).items():
         if name.startswith("done_when") and before.get(name, digest) != digest:
             yield f"The check passed, but {name} was changed during the run. Read the change."
 
 
-def _changes(old: Guards, new: Guards) -> Iterator[str]:
+def _changes(old: Bounds, new: Bounds) -> Iterator[str]:
     kept = [*new.restrictions, *(each.replace("deny: ", "ask: ", 1) for each in new.restrictions)]
     gone = [each for each in old.restrictions if not _covered(each, kept)]
     yield from (f"'{each}' is gone" for each in gone if not each.startswith(_SECRETS))
@@ -89,8 +89,8 @@ def _changes(old: Guards, new: Guards) -> Iterator[str]:
             yield f"{name} has changed" if name in new.digests else f"{name} is gone"
 
 
-def _secrets(guards: Guards) -> int:
-    return sum(int(each.removeprefix(_SECRETS)) for each in guards.restrictions if each.startswith(_SECRETS))
+def _secrets(bounds: Bounds) -> int:
+    return sum(int(each.removeprefix(_SECRETS)) for each in bounds.restrictions if each.startswith(_SECRETS))
 
 
 def _covered(entry: str, others: Iterable[str]) -> bool:

@@ -205,7 +205,7 @@ class CallFinished(_Event, frozen=True, tag="call_finished"):
     loads: tuple[str, ...] = ()  # deferred tools to show from now on
     signal: Literal["give_up", "accept"] | None = None
     masked: bool = False  # a secret was taken out of it
-    withheld: bool = False  # the tool may have acted, but middleware kept its result back
+    blocked: bool = False  # the tool may have acted, but middleware kept its result back
     shown: tuple[Piece, ...] | None = ()  # in place of a long text; None where format 1 did not record it
     addendum: str = ""  # what the model is told with it
     is_json: bool = False  # a script is given the data that its text spells

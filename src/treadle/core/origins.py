@@ -6,7 +6,7 @@ so nothing that rewrites its view, such as a summary, can make the text trusted.
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.core import effects
 from treadle.core import events as e
@@ -25,6 +25,13 @@ AROUND = 100  # characters of a passage, on each side of the value
 
 # Format 1 recorded no origins. These tools may since have left the agent, or have carried another run's text.
 _OLD_SOURCES = ("fetch", "shell", "run_skill_script", "search_memory")
+
+
+class UntrustedText(NamedTuple):
+    at: float
+    source: str
+    turn: int  # whose call read it, or 0
+    text: str
 
 
 def marked(content: Iterable[Content], source: str) -> tuple[Content, ...]:
@@ -52,9 +59,7 @@ def of_result(state: State, slot: CallState, event: e.CallFinished) -> str:
     if tool in state.origins.tools or (event.shown is None and _was_a_source(state, slot)):
         return tool
     source = event.untrusted or of_message(part for part in event.content if isinstance(part, Text))
-    return (
-        source or (slot.children and of_children(slot, "unknown" if event.withheld else event.status)) or ""
-    )
+    return source or (slot.children and of_children(slot, "unknown" if event.blocked else event.status)) or ""
 
 
 def _was_a_source(state: State, slot: CallState) -> bool:

@@ -78,7 +78,7 @@ def line(call: Call, result: CallFinished) -> str:
 
 def _is_news(result: InnerResult) -> bool:
     event = result.event
-    was_kept_back = event.withheld or event.instead == "withheld"
+    was_kept_back = event.blocked or event.instead == "withheld"
     return event.status in ("denied", "unknown") or was_kept_back or bool(event.addendum)
 
 

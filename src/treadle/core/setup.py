@@ -48,8 +48,8 @@ class ToolsetSnapshot(Record, frozen=True):
     marks: dict[str, Marks] = {}  # noqa: RUF012 - of the tools that have any
 
 
-class Guards(Record, frozen=True):
-    """What bounds one agent, kept so that whoever resumes its run can be told what has loosened."""
+class Bounds(Record, frozen=True):
+    """What restricts one agent, kept so that whoever resumes its run can be told what has loosened."""
 
     agent: str
     restrictions: tuple[str, ...] = ()  # as "deny: shell(rm *)"; looser when one is gone
@@ -71,7 +71,7 @@ class Setup(Record, frozen=True):
     offers: tuple[ToolsetSnapshot, ...] = ()
     sources: tuple[str, ...] = ()  # the tools whose results are untrusted
     screened: bool = False  # middleware must see each message before it is recorded
-    guards: tuple[Guards, ...] = ()  # its own and its team's; none for a member, as its parent has them
+    bounds: tuple[Bounds, ...] = ()  # its own and its team's; none for a member, as its parent has them
     profiles: dict[str, dict[str, Any]] = {}  # noqa: RUF012 - what the user says that models take
     resolved_profiles: dict[str, dict[str, Any]] = {}  # noqa: RUF012 - each model's, with the table's rows
     written: str | None = None  # the part of `instructions` that the agent's function wrote

@@ -101,10 +101,10 @@ def _without_origin(event: e.Event) -> e.Event:
     """It holds this machine's paths, as rules may, and a command line. Nobody may act on a file's."""
     if not isinstance(event, e.Configured):
         return event
-    guards = [
-        each for each in event.setup.guards if not any(map(_PATH.search, each.restrictions + each.grants))
+    bounds = [
+        each for each in event.setup.bounds if not any(map(_PATH.search, each.restrictions + each.grants))
     ]
-    return replace(event, setup=replace(event.setup, origin=None, guards=tuple(guards)))
+    return replace(event, setup=replace(event.setup, origin=None, bounds=tuple(bounds)))
 
 
 def _without_workspace(events: list[e.Event]) -> list[e.Event]:

@@ -17,6 +17,7 @@ from treadle.core.batch import approvals_remain
 from treadle.core.events import WAITED, Charged, Noted, Progress, Resumed
 from treadle.core.labels import BATCH_KEY
 from treadle.core.messages import Settings, Usage
+from treadle.core.origins import UntrustedText
 from treadle.core.outcomes import Outcome
 from treadle.core.ports.middleware import RunContext
 from treadle.middleware.chain import Chain, Veto
@@ -48,7 +49,8 @@ class ActiveRun:
         self.children: set[ActiveRun] = set()  # that are running now
         self.child_places = asyncio.Semaphore(MOST_CHILDREN)
         self.child_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self.untrusted_texts: tuple[object, list[tuple[float, str, int, str]]] = None, []  # see guarding.py
+        # What `provenance.py` last read for a script, and how far that script had come.
+        self.untrusted_texts: tuple[object, list[UntrustedText]] = None, []
         self.background = background or Background(self)
         self._reports: set[asyncio.Task[None]] = set()  # of progress, while middleware looks at them
         description = agent.description if agent else ""

@@ -135,7 +135,7 @@ class CallContext:
             return event if self._is_idempotent() else replace(event, status="unknown")
         if own.status == "ok" and output.status != "ok":
             ran = Text("\nThe call itself ran, so do not repeat it.")
-            return replace(event, content=(*output.content, ran), withheld=True)
+            return replace(event, content=(*output.content, ran), blocked=True)
         return replace(event, loads=output.loads or own.loads, signal=output.signal or own.signal)
 
     async def _attempt(self) -> Output:

@@ -1,27 +1,22 @@
 """The guard in a live run: its part of the gate, and the origins of what leaves or enters the journal."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from treadle.config.spec import AgentSpec
 from treadle.core import events as e
 from treadle.core import guard, masks, origins
-from treadle.core.apply import unfold
 from treadle.core.calls import arguments_of
 from treadle.core.errors import ToolError
 from treadle.core.guard import Guard, Objection, Vouchers
 from treadle.core.literals import Literals, passed_to
-from treadle.core.messages import Call, Marks, Results, Text, User, text_of
-from treadle.core.outcomes import Origin
+from treadle.core.messages import Call, Marks
 from treadle.core.ports.tool import Arguments, Tool
 from treadle.core.sandbox import is_offline, strictest
 from treadle.core.scripts import source_of
 from treadle.core.state import DONE_WHEN, HISTORY, INCLUDE, State
-from treadle.runtime import checks
+from treadle.runtime import checks, provenance
 from treadle.runtime.active_run import ActiveRun
 from treadle.tools.code.signatures import functions, parameters
 
@@ -78,7 +73,7 @@ async def judge(run: ActiveRun, call: Call, tool: Tool, arguments: Arguments) ->
     if len(found.origins) > MOST_ORIGINS:
         by += f" ({len(found.origins):,} values, of which {MOST_ORIGINS} are listed)"
     listed = found.origins[:MOST_ORIGINS]
-    traced = listed if verdict == "deny" else await _traced(run, listed)
+    traced = listed if verdict == "deny" else await provenance.traced(run, listed)
     return e.Gated(call.id, verdict, by, cause="guard", origins=traced)
 
 
@@ -160,66 +155,6 @@ def _literals(state: State, call: Call) -> Callable[[str], Literals]:
         own: passed_to(code, function, n, name) for n, (name, own) in enumerate(parameters(spec).items())
     }
     return lambda parameter: known.get(parameter, Literals())
-
-
-async def _traced(run: ActiveRun, listed: tuple[Origin, ...]) -> tuple[Origin, ...]:
-    """With the earliest untrusted text of the tree that holds each. Only a call that is stopped pays this."""
-    script = run.state.script
-    moment = script and (script.slot.call.id, len(script.results))
-    # A script may be stopped hundreds of times, and what it reads later cannot be the earliest source.
-    read_at, texts = run.untrusted_texts if script else (None, [])
-    traced = tuple(_with_source(origin, texts) for origin in listed)
-    if all(origin.source for origin in traced) or (script and read_at == moment):
-        return traced
-    await run.journal.commit()
-    root, tools = run.root.state.run, {tool for each in run.lineage() for tool in each.state.origins.tools}
-    journals = await run.tree.patiently(lambda: run.tree.store.journals(root))
-    found = (each for events in journals.values() for each in _untrusted_texts(events, tools))
-    texts = sorted(found, key=itemgetter(0))
-    run.untrusted_texts = moment, texts if script else []
-    return tuple(_with_source(origin, texts) for origin in listed)
-
-
-def _with_source(origin: Origin, texts: Iterable[tuple[float, str, int, str]]) -> Origin:
-    for _, source, turn, text in texts:
-        if passage := origins.passage(origin.value, text):
-            return replace(origin, source=source, turn=turn, passage=passage)
-    return origin
-
-
-def _untrusted_texts(events: Sequence[e.Event], tools: set[str]) -> Iterator[tuple[float, str, int, str]]:
-    """A sub-agent's task is left out, since it is only a model's words for what came from elsewhere."""
-    for state, event in unfold(events):
-        if isinstance(event, e.Said) and not state.start.ancestors:
-            parts = (part for part in event.content if isinstance(part, Text) and part.untrusted)
-            yield from ((event.at, part.untrusted, 0, part.text) for part in parts)
-        elif isinstance(event, e.CallFinished):
-            slot = state.batch[event.call]
-            source = origins.of_result(state, slot, event) or (slot.call.tool in tools and slot.call.tool)
-            if source and event.status not in ("denied", "skipped"):
-                yield (
-                    event.at,
-                    slot.call.tool if slot.children else source,
-                    state.turns,
-                    text_of(event.content),
-                )
-        elif isinstance(event, e.Imported):
-            yield from ((event.at, source, 0, text) for source, text in _imported_texts(event))
-        elif isinstance(event, e.Included) and INCLUDE in tools:
-            yield from ((event.at, INCLUDE, 0, text) for text in event.files.values())
-        elif isinstance(event, e.Checked) and event.failure and (event.untrusted or DONE_WHEN in tools):
-            yield event.at, DONE_WHEN, state.turns, event.failure
-
-
-def _imported_texts(event: e.Imported) -> Iterator[tuple[str, str]]:
-    for message in event.messages:
-        if isinstance(message, Results):
-            yield from ((result.call.tool, text_of(result.content)) for result in message.results)
-        elif isinstance(message, User):
-            parts = (part for part in message.content if isinstance(part, Text) and part.untrusted)
-            yield from ((part.untrusted, part.text) for part in parts)
-        else:
-            yield from ((HISTORY, part.text) for part in message.parts if isinstance(part, Text))
 
 
 def tracks_files(run: ActiveRun) -> bool:

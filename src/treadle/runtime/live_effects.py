@@ -179,7 +179,7 @@ class LiveEffects:
                 for toolset, box in zip(agent.toolsets, self._boxes, strict=True)
                 if not starts_nothing(toolset)
             ),
-            guards=() if is_member else loosening.guards_of(agent, Path(self._run.state.start.workspace)),
+            bounds=() if is_member else loosening.bounds_of(agent, Path(self._run.state.start.workspace)),
             profiles=profiles_for(self._agents),
             resolved_profiles=router.resolved_profiles if router else {},
             written=self._written,

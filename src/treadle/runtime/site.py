@@ -100,7 +100,7 @@ async def _dispatched(run: ActiveRun) -> AsyncIterator[Sandbox]:
         top = top.parent
     for each in await store.descendants(top.state.run) if top.state.charged else ():
         events = await store.events(each.run)
-        bounds = {bound for guards in last_setup(events).guards for bound in guards.restrictions}
+        bounds = {bound for agent in last_setup(events).bounds for bound in agent.restrictions}
         if SANDBOX in bounds and _overlap(begin(events[0]).start.workspace, run.state.start.workspace):
             yield Sandbox(read=frozenset() if HOME_HIDDEN in bounds else None)
 

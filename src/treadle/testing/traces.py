@@ -114,6 +114,6 @@ def _traced_call(entry: CallEntry, agent: str) -> TracedCall:
     call.needs_approval = entry.ruling is not None and entry.ruling.verdict == "ask"
     if result is not None:
         call.ran |= result.status == "ok" and not result.instead  # a question is answered, and not started
-        call.status, call.withheld, call.instead = result.status, result.withheld, result.instead
+        call.status, call.withheld, call.instead = result.status, result.blocked, result.instead
         call.result = text_of(result.content) + result.addendum
     return call

@@ -99,7 +99,7 @@ class EventFormatter:
     def _result(self, call: CallEntry, event: e.CallFinished) -> list[Line]:
         style: Style = "green" if event.status == "ok" else "red" if event.status == "error" else "yellow"
         status = "" if event.status == "ok" else f" {event.status}"
-        status = " ran, result withheld" if event.withheld else status
+        status = " ran, result withheld" if event.blocked else status
         if event.instead:
             style, status = "yellow", f"{status} {event.instead}"
         head = Span(f"{_indent(call)}← {shorten(name_of(call), 64)}{status}: ", style)

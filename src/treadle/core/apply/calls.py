@@ -148,7 +148,7 @@ def call_finished(state: State, event: e.CallFinished) -> None:
     slot.result = Result(slot.call, content, event.status, event.addendum if slot.proposed else "")
     if event.masked or slot.children:
         state.conversation.masked |= MARK in text_of((*event.content, *slot.result.content))
-    status = "unknown" if event.withheld else event.status  # the model cannot tell what the call did
+    status = "unknown" if event.blocked else event.status  # the model cannot tell what the call did
     if slot.children:
         children.call_ended(state, slot, status)
     if (

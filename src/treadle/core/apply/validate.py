@@ -32,6 +32,8 @@ def why_invalid(state: State, event: e.Event) -> str | None:
             return _reuses_an_id(state, event.reply.calls)
         case e.Checked(edit=str()) if state.review.edit is None:
             return "nobody edited the answer"
+        case e.Checked(edit=str()) if not (state.task.thread or state.turns):
+            return "there is no answer to edit"
         case e.Delegated():
             return _cannot_delegate(state, event)
         case e.Cleared() | e.Compacted():
