@@ -43,7 +43,7 @@ async def test_an_answer_that_failed_for_good_outlives_pruning_until_it_is_sent(
             result = await prune("--json")
             told = {"pruned": [by_hand.run], "kept": {run: "undelivered"}, "dry_run": False}
             assert json.loads(result.stdout) == told
-            assert f"Kept 1 run with an answer or a notice still to deliver: {run}." in result.stderr
+            assert f"Kept 1 run with an answer or a notification still to deliver: {run}." in result.stderr
             await http.post(f"/api/deliveries/{failed['id']}/retry")
             await listed(http, "deliveries", state="sent")
             assert (await http.post(f"/api/deliveries/{failed['id']}/dismiss")).status_code == 409
