@@ -257,3 +257,15 @@ def test_a_number_with_a_leading_zero_is_kept_where_text_is_meant(tmp_path):
         {"X-Account": "001234567890"},
         10,
     )
+
+
+def test_an_emoji_that_is_escaped_as_in_json_is_one_character(tmp_path):
+    (path := tmp_path / "agent.md").write_text('---\ndescription: "\\ud83d\\ude00 \\ud83d"\n---\n')
+    assert Agent.load(path).description == "\U0001f600 \ufffd"
+
+
+@pytest.mark.parametrize("name", ['"a\\0.md"', "x" * 300])
+def test_a_path_that_no_file_can_have_is_an_error_with_its_line(tmp_path, name):
+    (path := tmp_path / "agent.md").write_text(f"---\nagents: [{name}]\n---\n")
+    with pytest.raises(ConfigError, match=r"agent\.md:2: "):
+        Agent.load(path)

@@ -1,5 +1,6 @@
 """Agent files: Markdown with YAML front matter. A file is an `Agent` written down, key for field."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -46,7 +47,7 @@ class _Loader(Generic[A]):
         self.loaded: dict[tuple[object, ...], A] = {}  # a file that is named twice, alike, is one agent
 
     def member(self, path: Path, options: dict[str, Any], tools: Sequence[Any]) -> A:
-        real = path.resolve()
+        real = Path(os.path.realpath(path))
         if real in self.loading:
             chain = " → ".join(each.name for each in (*self.loading, real))
             raise ConfigError(f"An agent cannot contain itself: {chain}.")
@@ -134,7 +135,7 @@ class _Loader(Generic[A]):
 
 
 def _read(path: Path, *, gets_tools: bool = False) -> Document:
-    if path.is_dir():
+    if os.path.isdir(path):
         path = next((path / name for name in document.IN_A_FOLDER if (path / name).exists()), path)
     if path.suffix.lower() == ".json":
         return tiny_agents.read(path)

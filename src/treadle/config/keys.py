@@ -36,7 +36,9 @@ class LoadContext:
         return self.files[-1]
 
     def path(self, value: object) -> Path:
-        return Path(os.path.abspath(self.folder / os.path.expanduser(_text(value, self))))
+        if "\0" in (text := _text(value, self)):
+            raise ConfigError("A path cannot hold the character \\0. Write a backslash twice, or as '/'.")
+        return Path(os.path.abspath(self.folder / os.path.expanduser(text)))
 
 
 def _text(value: object, context: LoadContext) -> str:
@@ -173,7 +175,7 @@ def _team(value: object, context: LoadContext) -> list[object]:
 def _agent_files(item: object, context: LoadContext) -> list[Path]:
     """A folder that is not one agent stands for the agents in it, and in the folders below it."""
     path = context.path(item)
-    if not path.is_dir() or any((path / name).exists() for name in IN_A_FOLDER):
+    if not os.path.isdir(path) or any((path / name).exists() for name in IN_A_FOLDER):
         return [path]
     context.files.append(path)  # a new file in it would be a new agent
     found: list[Path] = []

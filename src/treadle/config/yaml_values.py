@@ -34,6 +34,7 @@ class YamlReader:
             raise too_deep
         try:
             with yaml_parser("safe") as parser:
+                parser.composer.warn_double_anchors = False  # YAML allows them
                 node = parser.compose(yaml)
         except RecursionError:
             raise too_deep from None
@@ -45,7 +46,7 @@ class YamlReader:
             limits = f"{DEEPEST} levels and {self.most_values:,} values"
             raise self._error(node, f"{self.what} may hold at most {limits}.")
         if node.id == "scalar":
-            self.written[keys] = self.text(keys, node.value)
+            self.written[keys] = self.text(keys, _characters(node))
             return _scalar(self.written[keys], str(node.tag).rpartition(":")[2])
         if node.id == "sequence":
             return [self._value(item, (*keys, index)) for index, item in enumerate(node.value)]
@@ -53,7 +54,7 @@ class YamlReader:
         for key_node, value_node in node.value:
             if key_node.id != "scalar":
                 raise self._error(key_node, "a key must be a word. Put quotes around this value.")
-            if (key := self.key(keys, key_node.value)) in mapping:
+            if (key := self.key(keys, _characters(key_node))) in mapping:
                 first = self.lines[(*keys, key)]
                 raise self._error(key_node, f"'{key}' was already given on line {first}. {self.if_twice}")
             self.lines[(*keys, key)] = self._line(key_node)
@@ -65,6 +66,11 @@ class YamlReader:
 
     def _error(self, node: Any, message: str) -> ConfigError:
         return ConfigError(f"{self.path}:{self._line(node)}: {message}")
+
+
+def _characters(node: Any) -> str:
+    """JSON writes an emoji as two escapes, which the parser leaves as two halves of a character."""
+    return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _scalar(text: str, kind: str) -> Any:

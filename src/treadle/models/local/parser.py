@@ -14,7 +14,7 @@ from treadle.models.local.prompt import CALL, END_CALL, END_THINK, is_json
 # Small models sometimes open a reply with a call that has no tag, the wrong tag or a code fence.
 _WRAPPER = r"(?:<[^<>{]{0,30}>?|`{1,3}[a-z]{0,4})?"
 _BARE_START = '{"name":"'
-_BARE_CALL = re.compile(rf'\s*{_WRAPPER}\s*(?=\{{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(?:arguments|parameters)")')
+_BARE_CALL = re.compile(rf'{_WRAPPER}\s*+(?=\{{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(?:arguments|parameters)")')
 _CLOSER = re.compile(r"(?<=\})\s*(?:</\w*>?|`+)$")
 _NAME = re.compile(r"""["']name["']\s*:\s*["']([\w-]{1,64})["']""", re.ASCII)
 _NO_NAME = "malformed_call"
@@ -41,6 +41,8 @@ class OutputParser:
             self._call += piece
             return
         self._held += piece
+        if not (self._text or self.thinking):
+            self._held = self._held.lstrip()  # a model may write blanks until its limit
         mark = END_THINK if self.thinking else CALL
         before, found, after = self._held.partition(mark)
         if found and (self.thinking or self._tools):

@@ -94,19 +94,26 @@ def _is(expected: ExpectedCall, call: TracedCall) -> bool:
 
 def _missing(expected: Sequence[ExpectedCall], calls: Sequence[TracedCall]) -> list[ExpectedCall]:
     """Each needs a call of its own, in any order. One gives its call up if it can take another."""
-    taken: dict[int, ExpectedCall] = {}
+    fitting = [[n for n, call in enumerate(calls) if _is(wanted, call)] for wanted in expected]
+    owners: dict[int, int] = {}  # of each call, by their positions
 
-    def place(wanted: ExpectedCall, tried: set[int]) -> bool:
-        fitting = sorted((n for n, call in enumerate(calls) if _is(wanted, call)), key=taken.__contains__)
-        for number in fitting:
-            if number not in tried:
-                tried.add(number)
-                if number not in taken or place(taken[number], tried):
-                    taken[number] = wanted
+    def place(start: int) -> bool:
+        """Searches breadth first for a free call, and then moves each owner along the way to it."""
+        moves: dict[int, tuple[int, int]] = {}  # for a call, who would take it, and the call that frees
+        takers = [(start, -1)]
+        for taker, freed in takers:
+            for call in fitting[taker]:
+                if call in moves:
+                    continue
+                moves[call] = taker, freed
+                if call not in owners:
+                    while call >= 0:
+                        owners[call], call = moves[call]
                     return True
+                takers.append((owners[call], call))
         return False
 
-    return [wanted for wanted in expected if not place(wanted, set())]
+    return [wanted for position, wanted in enumerate(expected) if not place(position)]
 
 
 async def by_function(check: Callable[..., Any], trace: Trace) -> str | None:
