@@ -200,7 +200,7 @@ async def test_a_conversations_key_and_imported_chat_go_and_the_key_starts_anew(
 
 async def test_attachments_slack_messages_and_links_go(wire, monkeypatch):
     Path(f"{WORD}.txt").write_bytes(data := random.Random(0).randbytes(3000))
-    content = b64encode(data)[:40].decode()
+    pieces = b64encode(data)[:40].decode(), b64encode(data)[40:80].decode()  # a page may end inside one
     with Slack() as slack, receiver() as notices:
         monkeypatch.setenv("SLACK_API_URL", f"{slack.url}/api/")
         in_slack = {"slack": "#approvals", "token": BOT_TOKEN, "secret": SECRET, "approvers": {"U1": "ann"}}
@@ -209,12 +209,12 @@ async def test_attachments_slack_messages_and_links_go(wire, monkeypatch):
             run = await start(http, prompt=WORD)
             await until(lambda: slack.files and notices.posts)
             link = json.loads(notices.posts[0][2])["requests"][0]["link"]
-            assert WORD in (await http.get(link)).text and files_with(content)
+            assert WORD in (await http.get(link)).text and any(map(files_with, pieces))
             assert "slack_messages" in await tables_with(Runs().store, run)
             await http.delete(f"/api/runs/{run}")
             assert (await http.get(link)).status_code == 404
-            await assert_gone()
-            await assert_gone(content)
+            for each in (WORD, *pieces):
+                await assert_gone(each)
             assert await tables_with(Runs().store, run) == ["arrivals"]  # its place in the rate
 
 
