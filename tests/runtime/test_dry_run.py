@@ -144,7 +144,6 @@ def test_the_command_line_shows_the_plan_and_marks_the_run(wire):
 
 
 async def test_a_read_that_needs_approval_waits_and_says_that_it_would_really_run(wire):
-    Path("a.txt").write_text("one")
     wire.add(call("read_file", path="a.txt"))
     agent = Agent("openai:gpt", tools=["files"], permissions={"ask": ["read_file"]})
     [request] = (await agent.run("Go.", dry_run=True)).requests
