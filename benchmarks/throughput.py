@@ -9,7 +9,6 @@ It is installed as in speed.py. CPU is read from Linux's /proc.
 
 import asyncio
 import json
-import os
 import sqlite3
 import subprocess
 import sys
@@ -27,7 +26,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import speed
 from rounds import Figures, against
-from support.service import SECRET, Process, standard, wait_for
+from support.service import SECRET, Process, cpu_of, standard, wait_for
 
 RUNS, WARM_UP, SENDERS = 300, 20, 16
 PROMPT = "turns=2"  # two calls, and then the answer
@@ -94,11 +93,6 @@ SERVERS = {
 }
 
 
-def cpu(pid):
-    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
-
-
 async def finish(server, database, numbers):
     """Send these, and wait until the store shows that they and all before them have finished."""
     unsent = iter(numbers)
@@ -122,9 +116,9 @@ async def measure(serve, model):
     """Runs a second, and the server's CPU for each in ms."""
     with tempfile.TemporaryDirectory() as folder, serve(model, database := Path(folder, "db")) as server:
         await finish(server, database, range(WARM_UP))
-        began, used = time.monotonic(), cpu(server.pid)
+        began, used = time.monotonic(), cpu_of(server.pid)
         await finish(server, database, range(WARM_UP, WARM_UP + RUNS))
-        return RUNS / (time.monotonic() - began), (cpu(server.pid) - used) / RUNS * 1000
+        return RUNS / (time.monotonic() - began), (cpu_of(server.pid) - used) / RUNS * 1000
 
 
 async def main(model, rounds):

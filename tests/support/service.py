@@ -55,6 +55,12 @@ def wait_for(condition, what="the condition", patience=PATIENCE):
     return found
 
 
+def cpu_of(pid):
+    """Seconds so far."""
+    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+
 class Process:
     """`treadle serve` or `treadle worker`, on a free port."""
 
@@ -106,9 +112,7 @@ class Process:
         return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1]) / 1024
 
     def cpu(self):
-        """Seconds so far."""
-        ticks = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+        return cpu_of(self.pid)
 
     def start(self, agent, prompt="Go."):
         response = self.http.post("/api/runs", json={"agent": agent, "prompt": prompt})
