@@ -57,6 +57,14 @@ async def test_queued_messages_outlast_a_restart_and_a_prune_and_are_each_delive
     assert sorted(each.read_text().strip() for each in tmp_path.glob("answer-*")) == ["echo: B", "echo: C"]
 
 
+async def test_a_program_waits_for_the_messages_that_a_service_has_queued(wire):
+    async with Service([agent := Agent()]) as service:
+        for text in "AB":
+            await service.start("agent", text, conversation="c")
+        assert (await agent.run("C", conversation="c")).output == "echo: C"
+    assert [seen.said[-1] for seen in wire.seen] == ["A", "B", "C"]
+
+
 async def test_a_cancel_also_stops_the_queued_messages(wire):
     agent, entered, _ = with_a_held_call()
     async with Service([agent]) as service:

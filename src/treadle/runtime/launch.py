@@ -200,6 +200,8 @@ async def _take_turn(
         totals = {"run": summary.run, "agent": summary.agent, "turns": summary.turns, "usage": summary.usage}
         return replace(Waiting(None, detail, requests=tuple(requests)), **totals)
     with suppress(RunBusy, NotFound):
+        if not await tree.store.may_add_message(first.run, first.agent):
+            return None
         journal = await Journal.claim(tree, first.run)
         try:
             conversations.check_owner(journal.state.start, tree.scrub(first))

@@ -26,7 +26,7 @@ from treadle.stores import (
     search_index,
     untrusted_files,
 )
-from treadle.stores.database import Connection, Database, Work
+from treadle.stores.database import Connection, Database, Work, lock_run
 from treadle.stores.erasure import Eraser
 from treadle.stores.journal import JournalEntry
 from treadle.stores.notes import Notes
@@ -139,6 +139,19 @@ class SqlStore:
 
     def waiting_line(self, run: str) -> AbstractAsyncContextManager[Place]:
         return self._lines.join(run)
+
+    async def may_add_message(self, run: str, agent: str) -> bool:
+        def release(connection: Connection) -> None:
+            if lock_run(connection, run):
+                queued_messages.release(connection, run)
+
+        _, at_rest = await self.status(run)
+        if at_rest:
+            return True
+        if await self.is_served(agent) and not await self.is_paused(agent):
+            return False
+        await self.database.write(release, sync=False, quick=True)
+        return True
 
     async def start(self, run: str) -> Started:
         return await self.database.read(lambda connection: journal.start(connection, run))

@@ -118,6 +118,12 @@ class Store(Protocol):
     def waiting_line(self, run: str) -> AbstractAsyncContextManager[Place]:
         """Join the line for a run, which need not exist yet."""
 
+    async def may_add_message(self, run: str, agent: str) -> bool:
+        """False while a service has yet to answer earlier messages of this conversation.
+
+        If no service will, those that are queued become mail, so that the next driver hears them first.
+        """
+
     async def start(self, run: str) -> Started:
         """A journal's first event, without reading the rest. Raises `NotFound`."""
 
