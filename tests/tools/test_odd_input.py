@@ -21,6 +21,7 @@ from treadle.tools.builtin.fetch import Fetch
 from treadle.tools.builtin.files import Files
 from treadle.tools.builtin.files.editing import Change, edited
 from treadle.tools.builtin.html_text import readable
+from treadle.tools.builtin.shell import bash
 from treadle.tools.builtin.shell.bash import subjects_of
 from treadle.tools.builtin.shell.mentions import mentions, scripts
 from treadle.tools.code.signatures import with_signatures
@@ -129,9 +130,11 @@ async def test_an_address_that_cannot_be_parsed_is_refused_at_the_gate(tmp_path)
                 box.tools["fetch"].subjects({"url": url})
 
 
-def test_an_endless_pipeline_is_unclear_unread():
-    line = "a|" * 24_000 + '"'
-    assert (subjects_of(line).parts, subjects_of(line).unclear) == ((line,), True)
+def test_a_line_that_is_slow_to_parse_is_unclear(monkeypatch):
+    with monkeypatch.context() as hurried:
+        hurried.setattr(bash, "_MAX_SECONDS", 0.05)
+        for line in ("a|" * 24_000 + '"', "ls;" + ")" * 48_000):
+            assert (subjects_of(line).parts, subjects_of(line).unclear) == ((line,), True)
     assert not subjects_of("cat <<E\n" + "| a | b |\n" * 1000 + "E").unclear
 
 

@@ -7,6 +7,7 @@ the two may differ, or only running the line would tell, the line is unclear.
 
 import posixpath
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -29,7 +30,9 @@ from treadle.tools.builtin.shell.wrappers import (
 
 _BASH = Language(tree_sitter_bash.language())
 _MAX_BYTES = 50_000
-_MAX_PIPES = 4000  # the grammar takes quadratic time over a pipeline that ends in an error
+# The grammar takes quadratic time over some errors. At the end of a pipeline it cannot be stopped.
+_MAX_SECONDS = 1.0  # of this thread's CPU time
+_MAX_PIPES = 4000
 _MAX_DEPTH = 4
 _HARMLESS_FILES = {"/dev/null", "/dev/stdout", "/dev/stderr"}
 
@@ -53,6 +56,7 @@ class _Analysis:
     run: set[str] = field(default_factory=set)
     unclear: bool = False
     budget: int = 5 * _MAX_BYTES  # bounds the work, since nested commands repeat each other's text
+    deadline: float = field(default_factory=lambda: time.thread_time() + _MAX_SECONDS)
 
 
 def subjects_of(command: str) -> Subjects:
@@ -86,10 +90,9 @@ def _synonyms(actions: list[str], pattern: str) -> list[str]:
 def _read(script: str, stdin: Word | None, found: _Analysis, depth: int) -> None:
     # The grammar loses the dash of `python - <<EOF`. To bash, an escaped one is the same.
     source = re.sub(r"(?<= )-(?= +<<)", r"\\-", script).encode("utf-8", "replace")
-    if depth > _MAX_DEPTH or found.budget < 0 or len(source) > _MAX_BYTES or script.count("|") > _MAX_PIPES:
+    if depth > _MAX_DEPTH or found.budget < 0 or (root := _parse(source, found.deadline)) is None:
         found.unclear = True
         return
-    root = Parser(_BASH).parse(source).root_node
     edges = source[: root.start_byte], source[root.end_byte :]
     found.unclear |= root.has_error or bool(_CONTROL.search(script)) or not all(map(_BLANK.fullmatch, edges))
     for node, parent, given in _walk(root, stdin):
@@ -116,6 +119,17 @@ def _read(script: str, stdin: Word | None, found: _Analysis, depth: int) -> None
         found.budget -= sum(map(len, inner.commands)) // 8
         for nested in dict.fromkeys(inner.scripts):
             _read(nested, given, found, depth + 1)
+
+
+def _parse(source: bytes, deadline: float) -> Node | None:
+    if len(source) > _MAX_BYTES or source.count(b"|") > _MAX_PIPES:
+        return None
+    parser = Parser(_BASH)
+    try:  # only a parse that reads through a function can be stopped, but its nodes are slow to give text
+        parser.parse(lambda at, _: source[at:], progress_callback=lambda *_: time.thread_time() > deadline)
+    except ValueError:
+        return None
+    return parser.parse(source).root_node
 
 
 def _walk(root: Node, stdin: Word | None) -> Iterator[tuple[Node, Node, Word | None]]:
