@@ -21,7 +21,8 @@ def test_no_module_imports_itself_by_any_path():
 
 def test_the_libraries_that_are_imported_are_those_that_are_declared():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    entries = chain(project["dependencies"], *project["optional-dependencies"].values())
+    extras = [entries for extra, entries in project["optional-dependencies"].items() if extra != "dev"]
+    entries = chain(project["dependencies"], *extras)
     declared = {canonicalize_name(Requirement(entry).name) for entry in entries}
     graph = grimp.build_graph(
         "treadle", cache_dir=None, include_external_packages=True, exclude_type_checking_imports=True

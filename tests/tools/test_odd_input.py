@@ -186,9 +186,10 @@ def test_a_servers_file_is_read_in_its_own_encoding():
         ("[10**4000] * 20_000", "output may be at most"),
         ("await count(n=[10**4000] * 20_000)", "arguments are at most"),
         ("from decimal import Decimal\nawait count(n=Decimal('1e900000'))", "Expected `int`, got `str`"),
+        ("_tool_calls_.append(10**5000)\nx = count(n=1)", "did not await its call of count, so"),
     ],
 )
-async def test_a_scripts_numbers_count_towards_its_limits(code, said):
+async def test_a_scripts_vast_numbers_are_never_written_out(code, said):
     def count(n: int) -> int:
         return n
 
@@ -197,3 +198,9 @@ async def test_a_scripts_numbers_count_towards_its_limits(code, said):
     )
     *_, result = (each for each in await Runs().events(outcome.run) if isinstance(each, e.CallFinished))
     assert (result.status, said in text_of(result.content)) == ("error", True)
+
+
+def test_a_skill_that_is_nested_too_deeply_is_left_out(tmp_path):
+    (tmp_path / "SKILL.md").write_text(f"---\n{'{' * 19_000}\n---\n")
+    assert find_skills([tmp_path], (said := []).append) == {}
+    assert "nested too deeply" in said[0]

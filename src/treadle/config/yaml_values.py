@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.core.errors import ConfigError
-from treadle.util.front_matter import yaml_parser
+from treadle.util import front_matter
 
 DEEPEST = 20
 
@@ -29,15 +29,12 @@ class YamlReader:
 
     def read(self, yaml: str) -> Any:
         """Raises `InvalidYaml` for bad syntax, for which the caller knows the likely cause."""
-        too_deep = ConfigError(f"{self.path}: {self.what} is nested more than {DEEPEST} levels deep.")
-        if re.search(rf"(?:[\[{{]\s*){{{DEEPEST + 1}}}", yaml):
-            raise too_deep
         try:
-            with yaml_parser("safe") as parser:
-                parser.composer.warn_double_anchors = False  # YAML allows them
-                node = parser.compose(yaml)
+            node = front_matter.nodes(yaml)
         except RecursionError:
-            raise too_deep from None
+            raise ConfigError(
+                f"{self.path}: {self.what} is nested more than {DEEPEST} levels deep."
+            ) from None
         return node and self._value(node, ())
 
     def _value(self, node: Any, keys: Keys) -> Any:

@@ -1,9 +1,8 @@
 """The YAML between two lines of `---` at the top of a Markdown file. The parser is imported on first use."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.core.nesting import DEEPEST
 
@@ -47,18 +46,28 @@ def plain_spaces(yaml: str) -> str:
     return re.sub("(?m)^[ \xa0]+|(?<=[:,-])\xa0", lambda found: " " * len(found[0]), yaml)
 
 
-@contextmanager
-def yaml_parser(schema: Literal["safe", "base"]) -> Iterator["YAML"]:
-    """With "base", every scalar stays text. Bad input raises `InvalidYaml`, or `RecursionError`."""
+def nodes(yaml: str) -> Any:
+    """Its tree of nodes, which know their lines. Raises `InvalidYaml`, or `RecursionError`."""
+    return _parsed(yaml, "safe", lambda parser: parser.compose(yaml))
+
+
+def texts(yaml: str) -> Any:
+    """Its values, with every scalar as text. Raises as `nodes` does."""
+    return _parsed(yaml, "base", lambda parser: parser.load(yaml))
+
+
+def _parsed(yaml: str, schema: str, read: Callable[["YAML"], Any]) -> Any:
     from ruamel.yaml import YAML
     from ruamel.yaml.composer import MaxDepthExceededError
     from ruamel.yaml.error import YAMLError
 
+    if re.search(rf"(?:[\[{{]\s*){{{DEEPEST}}}", yaml):  # the parser would take seconds to say so
+        raise RecursionError
     parser = YAML(typ=schema, pure=True)
     parser.max_depth = DEEPEST
     parser.composer.warn_double_anchors = False  # YAML allows them
     try:
-        yield parser
+        return read(parser)
     except MaxDepthExceededError:
         raise RecursionError from None
     except (YAMLError, ValueError, TypeError, LookupError, OverflowError, AssertionError) as error:

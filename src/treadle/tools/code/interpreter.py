@@ -156,7 +156,9 @@ class Interpreter:
 
     def _end(self, value: str) -> None:
         assert self._session is not None
-        if left := [*self._session.feed_run(prelude.UNAWAITED), *(call.tool for call in self._made.values())]:
+        unstarted = self._session.feed_run(prelude.UNAWAITED)  # a script can put any value in that list
+        names = [name for name in unstarted if isinstance(name, str) and name in self._tools]
+        if left := [*names, *(call.tool for call in self._made.values())]:
             which = f"its call of {left[0]}" + f" and {len(left) - 1:,} more" * (len(left) > 1)
             raise _Stop(f"{value}\nThe script did not await {which}, so that did not run.".lstrip())
         text = self._after_printing(value) or "(no output)"

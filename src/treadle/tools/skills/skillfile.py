@@ -15,7 +15,7 @@ from treadle.core.truncation import shorten
 from treadle.tools.results import clean
 from treadle.util import front_matter
 from treadle.util.encoding import detect_file
-from treadle.util.front_matter import InvalidYaml, yaml_parser
+from treadle.util.front_matter import InvalidYaml
 from treadle.util.text import decode, suggest
 
 _MAX_BYTES = 1_000_000
@@ -121,8 +121,7 @@ def _fields(text: str, file: Path, lines_before: int) -> dict[str, Any]:
     tried = (quoted, text) if _NUMBER_SIGN.search(text) else (text, quoted)
     for attempt in tried:
         try:
-            with yaml_parser("base") as parser:
-                front = parser.load(attempt)
+            front = front_matter.texts(attempt)
         except InvalidYaml as error:
             errors.append(error)
             continue
