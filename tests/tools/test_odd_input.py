@@ -158,9 +158,9 @@ def test_a_skills_aliases_are_not_spelt_out_and_may_be_defined_twice(tmp_path):
         assert find_skills([tmp_path], lambda warning: None)["a"].description == "Greets."
 
 
-@pytest.mark.parametrize("line", ["bin\\", "!", "[z-a]", "[[:digit:]]"])
+@pytest.mark.parametrize("line", ["bin\\", "!", "[z-a]", "[[:digit:]]", "********[b]"])
 async def test_one_bad_line_does_not_switch_off_a_gitignore(tmp_path, line):
-    for name, text in {".gitignore": f"{line}\n*.log\n", "a.log": "", "a.txt": ""}.items():
+    for name, text in {".gitignore": f"{line}\n*.log\n", "a.log": "", "z" * 60: "", "a.txt": ""}.items():
         (tmp_path / name).write_text(text)
     async with opened(Files(), tmp_path) as box:
         assert await box("glob_files", pattern="a.*") == "a.txt"

@@ -188,7 +188,7 @@ def _is_usable(pattern: str) -> bool:
     from pathspec import GitIgnoreSpec
 
     # Each star multiplies the time that a pattern can take, and pathspec knows no class like `[[:digit:]]`.
-    if pattern.replace("**", "*").count("*") > 4 or "[[" in pattern:
+    if pattern.count("*") - pattern.split("/").count("**") > 4 or "[[" in pattern:
         return False
     try:
         GitIgnoreSpec.from_lines([pattern])
