@@ -237,9 +237,12 @@ async def test_an_edit_and_a_write_keep_a_guessed_encoding(files, root):
     assert file.read_bytes() == "Zoë;Málaga\r\n".encode("cp1252")
 
 
-async def test_a_file_that_could_be_windows_1252_gets_its_new_letters_in_that(files, root):
-    (file := root / "a.csv").write_bytes("name,x\r\nJosé Müller,1\r\n".encode("cp1252"))
-    await files("edit_file", path="a.csv", old="José", new="João")
+async def test_a_letter_that_a_wrong_guess_lacks_is_written_once_the_encoding_is_stated(files, root):
+    (file := root / "a.csv").write_bytes(data := "name,x\r\nJosé Müller,1\r\n".encode("cp1252"))
+    with pytest.raises(ToolError, match=r"a guess.* has no 'ã'.*correct `encoding`"):
+        await files("edit_file", path="a.csv", old="José", new="João")
+    assert file.read_bytes() == data
+    await files("edit_file", path="a.csv", old="José", new="João", encoding="cp1252")
     assert file.read_bytes().decode("cp1252") == "name,x\r\nJoão Müller,1\r\n"
 
 

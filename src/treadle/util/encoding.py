@@ -45,7 +45,7 @@ class Encoding(NamedTuple):
 
 def detect(data: bytes, *, partial: bool = False) -> Encoding | None:
     """None if `data` is not text. `partial` data may end in the middle of a character."""
-    # Valid UTF-8 needs no guess, and chardet takes some of it for UTF-7 or binary. It is also slow to load.
+    # Valid UTF-8 needs no guess, and chardet takes some of it, such as a log with colours, for binary.
     if b"\0" not in data[:_HEAD]:
         with suppress(UnicodeDecodeError):
             codecs.getincrementaldecoder("utf-8")().decode(data, final=not partial)
@@ -56,8 +56,6 @@ def detect(data: bytes, *, partial: bool = False) -> Encoding | None:
     if name is None:
         return None
     codec = named(name, data).name
-    if data.decode(codec, "replace") == data.decode("cp1252", "replace"):
-        codec = "cp1252"  # nothing tells them apart, and it decides how new letters are written
     return Encoding(codec, guessed=codec != "utf-8" and not data[:4].decode(codec, "ignore").startswith(BOM))
 
 
