@@ -29,13 +29,13 @@ class TracedCall(Struct):
     ran: bool = False  # its tool was started
     status: Status | None = None  # None while it has no result
     result: str = ""
-    withheld: bool = False  # it ran, and middleware put `status` and `result` in the place of its own
+    blocked: bool = False  # it ran, and middleware put `status` and `result` in the place of its own
     instead: Literal["withheld", "canned"] | None = None  # of running, in a dry run or an eval
     needs_approval: bool = False
 
     def __str__(self) -> str:
         arguments = shorten(msgspec.json.encode(self.arguments).decode(), 200)
-        note = ", result withheld" if self.withheld else "" if self.ran else ", never ran"
+        note = ", result withheld" if self.blocked else "" if self.ran else ", never ran"
         how = self.instead or f"{self.status or 'no result'}{note}"
         return f"{self.tool} {arguments} ({how})"
 
@@ -114,6 +114,6 @@ def _traced_call(entry: CallEntry, agent: str) -> TracedCall:
     call.needs_approval = entry.ruling is not None and entry.ruling.verdict == "ask"
     if result is not None:
         call.ran |= result.status == "ok" and not result.instead  # a question is answered, and not started
-        call.status, call.withheld, call.instead = result.status, result.blocked, result.instead
+        call.status, call.blocked, call.instead = result.status, result.blocked, result.instead
         call.result = text_of(result.content) + result.addendum
     return call
