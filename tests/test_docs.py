@@ -207,3 +207,11 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\((docs/[\w/-]+\.md)", (ROOT / "README.md").read_text()))
     assert listed == {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")}
+
+
+def test_the_architecture_names_files_that_exist():
+    paths = re.findall(r"`(\w[\w/]*(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text())
+    assert len(paths) > 40
+    assert [
+        path for path in paths if not any((top / path).exists() for top in (ROOT, ROOT / "src/treadle"))
+    ] == []
