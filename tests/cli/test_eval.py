@@ -80,6 +80,14 @@ def test_a_past_run_becomes_a_case_once_with_its_labels_and_without_what_is_reda
     assert "ann@" not in Path("cases.yaml").read_text() + wire.seen[-1].prompt
 
 
+def test_an_added_case_keeps_the_files_line_ends(wire):
+    wire.add("Hello.")
+    Path("cases.yaml").write_bytes(b"- prompt: a\r\n")
+    treadle("eval", "cases.yaml", "--add", json.loads(treadle("run", "--json", "Hi.").stdout)["run"])
+    saved = Path("cases.yaml").read_bytes()
+    assert saved.count(b"\r\n") == saved.count(b"\n") == saved.count(b"\r") > 3
+
+
 def test_a_file_is_read_as_people_save_it(wire):
     wire.add("Agent 007 costs 1.50, café.")
     text = "- Prompt:\xa0Who?\r\n  Expect:\r\n    contains: [007, 1.50, CAFE\u0301]\r\n    Not-Calls: pay\r\n"

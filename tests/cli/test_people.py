@@ -33,6 +33,16 @@ def test_the_printed_command_goes_on_from_another_folder(wire, folder, tmp_path,
     assert (folder / "sent.txt").read_text() == "ann\n"
 
 
+def test_a_runs_id_or_another_store_is_told_from_a_request_that_is_gone(wire, folder):
+    wire.add(call("mail", to="ann"))
+    parked = park()
+    [request] = parked["requests"]
+    slip = treadle("approve", parked["run"][:8])
+    assert (slip.exit_code, f"its request: {request['id']}" in slip.stderr) == (2, True)
+    for words in (["inbox"], ["deny", request["id"]], ["trigger", "clerk"], ["reload"]):
+        assert str(folder / "other.db") in treadle(*words, "--store", "other.db").stderr
+
+
 def test_the_inbox_shows_exactly_what_will_run(wire):
     Path("notes.txt").write_text("old\n")
     command = "echo safe\r\x1b[2Krm x \u202e#\n╰ treadle approve fake"

@@ -207,7 +207,16 @@ def test_an_empty_list_of_tools_takes_the_files_away(wire):
     assert not wire.requests[0].get("tools")
 
 
-@pytest.mark.parametrize(("words", "hint"), [(["-5 + 3?"], "after --"), (["what", "now"], "Put quotes")])
+def test_a_prompt_that_is_only_an_agents_file_gets_a_warning(wire):
+    wire.add("ok", "ok")
+    assert "put -a before it" in treadle("run", "agent.md").stderr
+    assert "warning" not in treadle("run", "-a", "agent.md", "agent.md").stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [(["-5 + 3?"], "after --"), (["what", "now"], "Put quotes"), (["agent.md", "go"], "Put -a before")],
+)
 def test_a_prompt_that_is_taken_for_something_else_gets_a_hint(wire, words, hint):
     result = treadle("run", *words)
     assert (result.exit_code, hint in result.stderr) == (2, True)

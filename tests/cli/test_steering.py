@@ -56,6 +56,20 @@ def test_a_service_is_paused_triggered_resumed_and_reloaded(use_wire, tmp_path):
     assert "Nothing will wake it" in shown and "It tries again by" not in shown
 
 
+def test_a_service_that_has_no_key_or_has_stopped_says_what_follows(use_wire, tmp_path):
+    wire = use_wire(Wire(["Fine."]))
+    job = Path("agents/job.md")
+    job.write_text(job.read_text().replace("tools: [wait]", "deliver: [{file: out.txt}]"))
+    keyless = {"TREADLE_MODEL": "anthropic:any", "ANTHROPIC_API_KEY": "", "ANTHROPIC_AUTH_TOKEN": ""}
+    with Process("serve", "agents", cwd=tmp_path, env=wire.env | keyless) as service:
+        assert service.banner.startswith("Serving job (1 cannot run: see the log).")
+        run = treadle("trigger", "job").stdout.strip()
+        service.until(run, "failed")
+    assert "Start one with `treadle serve`" in treadle("trigger", "job").stderr
+    resumed = treadle("resume", run, "--model", wire.env["TREADLE_MODEL"])
+    assert (resumed.stdout, "will deliver this when it starts" in resumed.stderr) == ("Fine.\n", True), resumed.stderr
+
+
 def test_with_no_service_the_failed_runs_are_driven_here(use_wire):
     use_wire(Wire([error(400), error(400), "Fine.", error(400)]))
     for _ in range(2):

@@ -25,6 +25,7 @@ NOW = {"retry-after": "0"}
         ("OpenAI:gpt-5", "Did you mean 'openai'"),
         ("claude-sonnet-4-5", "Did you mean 'anthropic:claude-sonnet-4-5'"),
         ("google:gemini-3-pro", "Did you mean 'gemini:gemini-3-pro'"),
+        ("qwen3:8b", "Did you mean 'ollama:qwen3:8b'"),
         ("locl", "Did you mean 'local'"),
         ("ollama", "Write 'ollama:NAME'"),
         ("", "PROVIDER:NAME"),

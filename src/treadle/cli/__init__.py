@@ -134,7 +134,11 @@ def _about_text(error: click.UsageError) -> str:
         return ""
     if isinstance(error, click.NoSuchOption) and not error.possibilities:
         return " If this is your text, put it last, after --."
-    return ". Put quotes around text of several words." if "extra argument" in error.message else ""
+    if "extra argument" not in error.message:
+        return ""
+    if str(error.ctx.params.get("prompt")).lower().endswith(".md"):
+        return ". Put -a before an agent's file."
+    return ". Put quotes around text of several words."
 
 
 @click.group(

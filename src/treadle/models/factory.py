@@ -207,6 +207,8 @@ def split(spelling: str) -> tuple[str, str]:
         hint = f" Did you mean '{provider}:{prefix}'?"
     elif prefix.lower() in _ALIASES:
         hint = f" Did you mean '{_ALIASES[prefix.lower()]}:{name or 'NAME'}'?"
+    elif re.match(r"latest$|[\d.]+b\b", name):  # a name as `ollama list` prints it, such as qwen3:8b
+        hint = f" Did you mean 'ollama:{shorten(spelling, 100)}'?"
     else:
         hint = suggest(prefix, known)
     raise ConfigError(

@@ -26,6 +26,7 @@ from treadle.runtime.prompts import content_of
 from treadle.runtime.runs import Runs
 from treadle.service.idle import is_paused, why_idle
 from treadle.stores import open_store
+from treadle.stores.store import SqlStore
 from treadle.transcript.delays import pause_of
 
 
@@ -217,7 +218,17 @@ async def continue_run(found: Recorded, what: str, store: str | None, as_json: b
 
 
 async def _resume(found: Recorded, store: str | None, as_json: bool, quiet: bool) -> int:
-    return conclude(await _driven(found, store, quiet), as_json, quiet)
+    summary = await _driven(found, store, quiet)
+    code = conclude(summary, as_json, quiet)
+    if isinstance(summary.outcome, Done) and await _awaits_a_service(found, open_store(store)):
+        output.tell(f"No service is running {summary.agent}. One will deliver this when it starts.", "yellow")
+    return code
+
+
+async def _awaits_a_service(found: Recorded, store: SqlStore) -> bool:
+    start = found.start
+    delivers = found.agent.spec.service.deliver and "trigger" in start.labels and not start.dry_run
+    return bool(delivers) and not await store.is_served(start.agent)
 
 
 async def _driven(found: Recorded, store: str | None, quiet: bool) -> Summary:

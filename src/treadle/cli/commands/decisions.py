@@ -1,5 +1,6 @@
 """`treadle inbox`, `approve`, `deny`, `answer` and `review`."""
 
+from contextlib import suppress
 from typing import Literal
 
 import click
@@ -10,8 +11,8 @@ from treadle.cli.load_run import recorded
 from treadle.cli.signals import in_loop
 from treadle.cli.terminal import keyboard, output, requests
 from treadle.core import edits
-from treadle.core.errors import ConfigError
-from treadle.core.outcomes import VERBS, Decision
+from treadle.core.errors import ConfigError, NotFound
+from treadle.core.outcomes import VERBS, Decision, Request
 from treadle.core.setup import AgentSource
 from treadle.core.summary import report_request
 from treadle.runtime.runs import Runs
@@ -25,12 +26,12 @@ from treadle.stores import open_store
 @in_loop
 async def inbox(limit: int | None, offset: int, store: str | None, as_json: bool) -> None:
     """List the open requests of all runs, oldest first."""
-    most = options.page_size(limit, as_json)
-    found = await open_store(store).inbox(most + 1, offset)
+    opened, most = open_store(store), options.page_size(limit, as_json)
+    found = await opened.inbox(most + 1, offset)
     if as_json:
         output.write_json([report_request(request) for request in found[:most]])
     elif not found:
-        output.tell("Nothing is waiting for you.")
+        output.tell(f"Nothing is waiting for you. The store is {opened.database.name}.")
     else:
         lines = [line for request in found[:most] for line in ([], *requests.with_commands(request))]
         output.write_lines(lines[1:])
@@ -61,7 +62,7 @@ async def approve(
 
     REQUEST is an id that `treadle inbox` shows, or its first four characters.
     """
-    found = await open_store(store).request(request)
+    found = await _find(request, store)
     arguments = {name: edits.value_of(found, name, typed) for name, typed in changes.items()}
     decision = Decision("approve", by=keyboard.user(), always=always, arguments=arguments, unset=unset)
     return await _decide(found.id, decision, file, store, as_json, quiet)
@@ -118,18 +119,31 @@ async def review(
     """
     if to is not None and verb != "escalate":
         raise click.UsageError("--to goes with escalate.")
-    if (found := await open_store(store).request(request)).kind != "review":
+    if (found := await _find(request, store)).kind != "review":
         takes = " or ".join(f"`treadle {each}`" for each in VERBS[found.kind])
         raise ConfigError(f"Request {found.id} is of kind '{found.kind}', not a review. Use {takes}.")
     decision = Decision(verb, note, keyboard.user(), to=to, answer=answer and await keyboard.text_of(answer))
     return await _decide(found.id, decision, file, store, as_json, quiet)
 
 
+async def _find(request: str, store: str | None) -> Request:
+    """The inbox shows a run's id beside each request's, so one is easily taken for the other."""
+    opened = open_store(store)
+    try:
+        return await opened.request(request)
+    except NotFound as error:
+        message = f"{error} The store is {opened.database.name}."
+    with suppress(NotFound):
+        if ids := [each.id for each in (await opened.summary(request)).requests]:
+            message = f"{request} is a run. Give the id of its request: {', '.join(ids[:5])}."
+    raise NotFound(message)
+
+
 async def _decide(
     request: str, decision: Decision, file: str | None, store: str | None, as_json: bool, quiet: bool
 ) -> int:
     runs = Runs(store)
-    settled = await runs.store.request(request)
+    settled = await _find(request, store)
     root = await runs.decide(settled.id, decision)
     if not keyboard.is_reviewer(settled):  # whoever can open the store could change it anyway
         instead = f"Your decision is recorded in their place, as {decision.by or 'a person'}'s."

@@ -123,7 +123,9 @@ async def evaluate_cases(
     if html is not None:
         await _write_pages(found, html, opened, with_old=not isinstance(old, Evaluation))
     if not (passes := found.meets(least)):
-        output.tell(f"Below --min {least:g}.", "red")
+        all_scored = found.passed + found.failed == found.total
+        why = "" if all_scored else " An attempt that was not scored counts as not passed."
+        output.tell(f"Below --min {least:g}.{why}", "red")
     return 0 if passes else 1
 
 

@@ -1,5 +1,6 @@
 """`treadle run`."""
 
+import os
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import click
 from treadle.cli import mcp_prompts, options
 from treadle.cli.runner import display_for, drive
 from treadle.cli.signals import in_loop
-from treadle.cli.terminal import keyboard
+from treadle.cli.terminal import keyboard, output
 from treadle.cli.terminal.outcome import conclude
 from treadle.core.labels import refuse_own
 from treadle.core.setup import AgentSource
@@ -61,6 +62,8 @@ async def run(
         return await run_each(each, text, attach, given, concurrency or 8, batch, how, quiet)
     if concurrency or batch:
         raise click.UsageError("--concurrency and --batch go with --each.")
+    if given.file is None and prompt.lower().endswith(".md") and os.path.isfile(prompt):
+        output.warn(f"The prompt is only the name {prompt}. To run that agent, put -a before it.")
     agent = options.load(given)
     options.enter(agent.spec.workspace)
     async with AsyncExitStack() as stack:

@@ -107,7 +107,8 @@ def _names(service: "Service") -> str:
     registry = context_of(service).registry
     broken = f" ({len(registry.broken)} broken)" if registry.broken else ""
     names = [name + " (dry run)" * spec.dry_run for name, spec in registry.specs.items()]
-    return (", ".join(names) or "no agents") + broken
+    failing = f" ({len(registry.warnings)} cannot run: see the log)" if registry.warnings else ""
+    return (", ".join(names) or "no agents") + broken + failing
 
 
 def _address(listener: "socket.socket") -> str:

@@ -62,7 +62,7 @@ async def _chosen(agent: str | None, every: bool, store: str | None, *, pausing:
         output.tell("No service has used this store yet. Check that it is the right one.", "yellow")
     elif name == agent and name not in known and (pausing or not await opened.is_paused(name)):
         hint = suggest(name, known) or " To pause one that is new, name its file."
-        raise NotFound(f"No service on this store has had an agent {name!r}.{hint}")
+        raise NotFound(f"No service on the store {opened.database.name} has had an agent {name!r}.{hint}")
     return name
 
 
@@ -82,8 +82,10 @@ async def trigger(agent: str, store: str | None, as_json: bool) -> None:
 
     opened, name = open_store(store), _name(agent)
     if not (workers := await steering.workers_of(opened.database, [name])):
-        hint = suggest(name, await opened.ever_served()) or " Start one with `treadle serve`."
-        raise NotFound(f"No service on this store is serving an agent {name!r}.{hint}")
+        known = await opened.ever_served()
+        hint = "" if name in known else suggest(name, known)
+        hint = hint or " Start one with `treadle serve`, or name its store with --store."
+        raise NotFound(f"No service on the store {opened.database.name} is serving an agent {name!r}.{hint}")
     [reply] = await steering.ask(opened.database, [min(workers)], name)
     if as_json:
         output.write_json({"run": reply.run})
@@ -103,7 +105,7 @@ async def reload(store: str | None, as_json: bool) -> int:
 
     database = open_store(store).database
     if not (workers := await steering.workers_of(database)):
-        raise NotFound("No service is running on this store. Name its store with --store.")
+        raise NotFound(f"No service is running on the store {database.name}. Name its store with --store.")
     reloaded = steering.merged(await steering.reload_workers(database, workers))
     if as_json:
         output.write_json(reloaded)

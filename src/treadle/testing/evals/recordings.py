@@ -102,6 +102,8 @@ def add_case(path: Path, journals: Journals, redact: Patterns) -> int:
         raise ConfigError(
             f"A case can be added only to a file whose cases start with '- ': {path}."
         ) from None
+    if old and b"\r\n" in path.read_bytes():  # or git would show every line as changed
+        new = new.replace("\n", "\r\n")
     os.makedirs(path.parent / "recordings", exist_ok=True)
     save(path.parent / name, data)
     save(Path(os.path.realpath(path)), new.encode())
