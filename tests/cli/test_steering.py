@@ -66,8 +66,9 @@ def test_a_service_that_has_no_key_or_has_stopped_says_what_follows(use_wire, tm
         run = treadle("trigger", "job").stdout.strip()
         service.until(run, "failed")
     assert "Start one with `treadle serve`" in treadle("trigger", "job").stderr
-    resumed = treadle("resume", run, "--model", wire.env["TREADLE_MODEL"])
-    assert (resumed.stdout, "will deliver this when it starts" in resumed.stderr) == ("Fine.\n", True), resumed.stderr
+    assert "start one that has agent job" in treadle("resume", run).stderr
+    resumed = treadle("resume", run, "-a", str(job))
+    assert (resumed.stdout, "will deliver this when it starts" in resumed.stderr) == ("Fine.\n", True)
 
 
 def test_with_no_service_the_failed_runs_are_driven_here(use_wire):

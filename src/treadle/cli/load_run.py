@@ -49,10 +49,13 @@ class Recorded:
         return options.load(self.origin)
 
     def only_in_python(self) -> str:
-        return (
-            f"Run {self.start.run} names no agent file. Go on from the program that started it: "
-            f'await agent.resume("{self.start.run}"). Or name its agent file with -a.'
+        run = self.start.run
+        how = (
+            f"A service began it, so start one that has agent {self.start.agent} first."
+            if "trigger" in self.start.labels
+            else f'Go on from the program that started it: await agent.resume("{run}").'
         )
+        return f"Run {run} names no agent file. {how} Or name its agent file with -a."
 
 
 async def recorded(run: str, store: str | None, given: AgentSource) -> Recorded:

@@ -237,7 +237,7 @@ async def _existing(tree: TreeContext, first: Started) -> Journal | None:
     # Driven as a root, a sub-agent would be free of its parent's rules.
     if start.ancestors or start.agent != first.agent:
         await journal.release()
-        owner = f"the tree of run {start.ancestors[0]}" if start.ancestors else f"agent '{start.agent}'"
+        owner = f"the team of run {start.ancestors[0]}" if start.ancestors else f"agent '{start.agent}'"
         raise ConfigError(f"Run {run} exists, and belongs to {owner}. Choose another run id.")
     if start.dry_run != first.dry_run:
         await journal.release()

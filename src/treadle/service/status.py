@@ -55,7 +55,7 @@ async def log_problems(service: ServiceContext) -> None:
         logs.warning("agent.warning", warning=warning)
     for name, agent in registry.specs.items():
         if service.url is None and any(each.link for each in agent.service.notify):
-            warning = f"The notices of agent {name} go with no link. Set --url or TREADLE_URL."
+            warning = f"The notifications of agent {name} go with no link. Set --url or TREADLE_URL."
             logs.warning("agent.warning", warning=warning)
     for name in filter(paused.__contains__, registry.agents):
         logs.warning("agent.paused", agent=name, detail=f"Its runs wait until: treadle unpause {name}")
