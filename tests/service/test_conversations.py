@@ -3,7 +3,9 @@
 import asyncio
 import json
 import time
+from functools import partial
 
+import pytest
 from service.kit import front, listed, reaches, start, working
 
 from treadle import Agent, Runs, Service, events, tool
@@ -79,6 +81,30 @@ async def test_a_cancel_also_stops_the_queued_messages(wire):
             "echo: Three."
         ]
     assert (len(wire.seen), wire.seen[-1].said[-2:]) == (2, ["Two.", "Three."])
+
+
+@pytest.mark.parametrize("released", [False, True])
+async def test_a_cancel_between_two_answers_stops_the_queued_messages(wire, store, released):
+    service = Service([agent := Agent()])
+    run = await service.start("agent", "A", conversation="c")
+    if released:  # B is then mail, which no driver has taken yet
+        await agent.resume(run)
+    streams = [await service.start_stream("agent", text, conversation="c") for text in "BC"]
+    if not released:
+        await agent.resume(run)
+    assert (await Runs().cancel(run)).outcome.name == "cancelled"
+    assert [await answers(asyncio.sleep(0, each)) for each in streams] == [("", ["cancelled"])] * 2
+    assert (await agent.run("D", conversation="c")).output == "echo: D"
+    assert [seen.said for seen in wire.seen] == [["A"], ["A", "B", "C", "D"]]
+    assert (await replay(run, agent)).difference is None
+
+
+async def test_a_stream_leaves_out_the_answer_to_a_programs_message(wire):
+    async with Service([agent := Agent()]) as service:
+        say = partial(service.start_stream, "agent", "A", conversation="c", key="A")
+        await answers(say())
+        assert (await agent.run("B", conversation="c")).output == "echo: B"
+        assert (await answers(say()))[1] == ["echo: A"]
 
 
 async def test_send_still_steers_a_conversation_that_is_at_work(wire):

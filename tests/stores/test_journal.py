@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from support.journals import DONE, count, create, opening, said
 
 from treadle.core.errors import NotFound, RunBusy, RunLost, StoreError
 from treadle.core.events import Checked, Configured, Replied, Stopped
 from treadle.core.messages import Reply, Text, ToolSpec
-from treadle.core.outcomes import Done
+from treadle.core.outcomes import Done, Request
 from treadle.core.ports.store import Query
 from treadle.core.setup import Setup
 from treadle.core.summary import Summary
@@ -180,6 +181,16 @@ def test_values_of_any_shape_and_size_survive_being_split_into_blobs(value):
 def stored(store):
     columns = [("entries", "body"), ("blobs", "body"), ("runs", "summary")]
     return sum(count(store, f"SELECT coalesce(sum(length({c})), 0) FROM {table}") for table, c in columns)
+
+
+async def test_the_summaries_of_a_run_at_work_leave_nothing_behind(store):
+    requests = tuple(Request(f"q{n}", "approval", "r", text="x" * 100) for n in range(100))
+    events, summary = opening("r")
+    lease = await store.begin(events, summary)
+    for decided in range(50):
+        await store.append(lease, len(events), [], replace(summary, requests=requests[decided:]))
+    assert (await store.summary("r")).requests == requests[49:]
+    assert count(store, "SELECT count(*) FROM blobs") == 0
 
 
 async def test_the_same_tools_are_stored_once_whatever_the_instructions(store):

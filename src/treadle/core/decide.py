@@ -42,19 +42,19 @@ LOST_JOBS = (
 BeforeTurn = Callable[[State], Step | None]
 
 
-def is_unfinished(run: State | Summary) -> bool:
+def is_unfinished(run: State | Summary, mail: Sequence[Event] = ()) -> bool:
     """Whether there is anything to cancel."""
-    return run.outcome is None or isinstance(run.outcome, Waiting) or bool(run.requests)
+    return run.outcome is None or isinstance(run.outcome, Waiting) or bool(run.requests) or _has_message(mail)
+
+
+def _has_message(mail: Sequence[Event]) -> bool:
+    return any(isinstance(each, Said | Vetoed) for each in mail)
 
 
 def has_work(state: State, mail: Sequence[Event]) -> bool:
     """Whether a driver that has just taken this run should go on with it."""
     outcome = state.outcome
-    if (
-        outcome is None
-        or isinstance(outcome, Waiting)
-        or any(isinstance(each, Said | Vetoed) for each in mail)
-    ):
+    if outcome is None or isinstance(outcome, Waiting) or _has_message(mail):
         return True
     if isinstance(outcome, Done | Refused) or any(isinstance(each, CancelRequested) for each in mail):
         return False

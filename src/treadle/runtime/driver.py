@@ -90,8 +90,9 @@ class _Driver:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(journal.release)
             stack.enter_context(self.run.tree.store.watch(state.run, supervisor.on_mail))
+            needs_work = is_unfinished if self._only_cancels else has_work
             while True:
-                if is_unfinished(state) if self._only_cancels else has_work(state, journal.unread):
+                if needs_work(state, journal.unread):
                     await self.run.begin_work()
                     outcome = None
                     with tracing.work(journal.unread, journal.record) if tracing else nullcontext():

@@ -103,10 +103,11 @@ class Runs:
         return ancestors[0] if ancestors else found.run
 
     async def cancel(self, run: str, *, by: str = "") -> Summary:
-        """Cancel the tree that this run belongs to. One that has ended stays as it is."""
+        """Cancel the tree that this run belongs to. One that has answered every message stays as it is."""
         root = await self.get((await self.get(run)).root)
+        _, at_rest = await self.store.status(root.run)
         # A driver that has only just taken the run has not yet written that it goes on.
-        if is_unfinished(root) or await self.store.driven(root.run):
+        if is_unfinished(root) or not at_rest or await self.store.driven(root.run):
             await driver.cancel(self._tree, root.run, by)
             for _ in range(int(CANCEL_PATIENCE / 0.05)):
                 if not await self.store.driven(root.run):

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from treadle.core.events import Asking, Delta, Resumed, Retrying, Stopped
-from treadle.core.outcomes import Outcome
+from treadle.core.events import Asking, Delta, Resumed, Retrying, Said, Stopped, Vetoed
+from treadle.core.outcomes import Outcome, Waiting
 from treadle.core.summary import Summary
 from treadle.runtime.context import TreeContext, Update
 from treadle.service import draft_filter
@@ -94,7 +94,8 @@ class Subscription:
         self._source, self._run, self._stay, self._drafts = source, run, stay, drafts
         self._message = message
         self._seen = after  # events of the journal
-        self._stopped: Stopped | None = None  # the last of those, unless the run went on
+        self._heard = False  # whether the message is among those
+        self._stopped: Stopped | None = None  # the last of those since the message, unless the run went on
         self._buffer: deque[Update] = deque(maxlen=_BUFFER)
         self._arrived = asyncio.Event()
         self._outcome: Outcome[Any] | None = None
@@ -171,7 +172,7 @@ class Subscription:
             self._outcome = (summary if self._drafts else draft_filter.summary(summary)).outcome
 
     async def _of_message(self, message: str) -> AsyncIterator[Update]:
-        """At each stop it asks the store again, since what follows may be the next message's."""
+        """After a wait it asks the store again, since what follows may be the next message's."""
         run = self._run.run
 
         def look(connection: Connection) -> tuple[queued_messages.Part | None, int, bool]:
@@ -186,13 +187,14 @@ class Subscription:
                 while self._buffer and (self._buffer[0].seq or 0) <= part.after:
                     self._buffer.popleft()
             end = part.until or (length if at_rest else math.inf)
-            if self._stopped is not None and self._seen >= end:
-                stop = self._stopped.outcome
+            stop = self._stopped.outcome if self._stopped else None
+            if stop is not None and (self._seen >= end or not isinstance(stop, Waiting)):
                 self._outcome = stop if self._drafts else draft_filter.outcome(stop)
                 return
             async for update in self._new(length):
                 yield update
-                if isinstance(update.event, Stopped):
+                self._heard |= isinstance(update.event, Said | Vetoed)
+                if self._heard and isinstance(update.event, Stopped):
                     self._stopped = update.event
                     break
                 if isinstance(update.event, Resumed):

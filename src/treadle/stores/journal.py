@@ -37,7 +37,13 @@ class JournalEntry(Struct, frozen=True):
 
 
 def encode_entry(events: Sequence[Event], summary: Summary) -> JournalEntry:
-    return JournalEntry(events, summary, codec.pack(codec.encode(events)), codec.pack(codec.encode(summary)))
+    journalled, summed = codec.encode(events), codec.encode(summary)
+    return JournalEntry(events, summary, codec.pack(journalled), pack_summary(summary, summed))
+
+
+def pack_summary(summary: Summary, data: bytes) -> Packed:
+    """That of a run at work stays whole: the next append replaces it, and its blobs would be left behind."""
+    return Packed(data, {}) if summary.outcome is None else codec.pack(data)
 
 
 def outcome_name(summary: Summary) -> str:

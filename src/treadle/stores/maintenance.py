@@ -121,7 +121,8 @@ def _rebuild(
         [(length,)] = connection.run("SELECT max(seq) FROM entries WHERE run = ?", run)
         if length is None:  # pruned meanwhile
             continue
-        [(posted,)] = connection.run("SELECT coalesce(max(id), 0) FROM mail WHERE run = ?", run)
+        numbers = "SELECT id FROM mail WHERE run = ? UNION SELECT place FROM queued_messages WHERE run = ?"
+        [(posted,)] = connection.run(f"SELECT coalesce(max(id), 0) FROM ({numbers}) AS taken", run, run)
         connection.run(
             "INSERT INTO runs VALUES (?, NULL, '', 0, 0, '', ?, NULL, ?, '', ?) ON CONFLICT DO NOTHING",
             *(run, length, posted, b""),
@@ -140,7 +141,7 @@ def _save_derived(connection: Connection, summary: Summary, events: Sequence[Eve
         summary.created,
         summary.updated,
         journal.outcome_name(summary),
-        codec.save(connection, run, summary),
+        codec.save_blobs(connection, run, journal.pack_summary(summary, codec.encode(summary))),
         run,
     )
     connection.run("DELETE FROM requests WHERE run = ?", run)

@@ -211,8 +211,6 @@ class SqlStore:
         return await self.database.read(closure)
 
     async def status(self, run: str) -> tuple[int, bool]:
-        """The length of a run's journal, and whether it has an outcome and no mail or queued message."""
-
         def status(connection: Connection) -> tuple[int, bool]:
             length, at_rest = journal.status(connection, run)
             return length, at_rest and not queued_messages.any_waiting(connection, run)
@@ -322,7 +320,9 @@ class SqlStore:
         journalled, summed = codec.encode(events), codec.encode(summary)
 
         def pack() -> JournalEntry:
-            return JournalEntry(events, summary, codec.pack(journalled), codec.pack(summed))
+            return JournalEntry(
+                events, summary, codec.pack(journalled), journal.pack_summary(summary, summed)
+            )
 
         if len(journalled) + len(summed) <= _QUICK:
             return pack(), True

@@ -118,6 +118,9 @@ class Store(Protocol):
     def waiting_line(self, run: str) -> AbstractAsyncContextManager[Place]:
         """Join the line for a run, which need not exist yet."""
 
+    async def status(self, run: str) -> tuple[int, bool]:
+        """The length of a run's journal, and whether it has an outcome and no mail or queued message."""
+
     async def may_add_message(self, run: str, agent: str) -> bool:
         """False while a service has yet to answer earlier messages of this conversation.
 
