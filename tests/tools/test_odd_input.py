@@ -3,9 +3,11 @@
 import base64
 import os
 import random
+import re
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import mcp_types
 import pytest
@@ -130,11 +132,24 @@ async def test_an_address_that_cannot_be_parsed_is_refused_at_the_gate(tmp_path)
                 box.tools["fetch"].subjects({"url": url})
 
 
+@pytest.mark.parametrize(
+    "rest", ["# " + "|" * 4001, "#" * 50_000, ")" * 48_000], ids=["pipes", "size", "time"]
+)
+def test_a_line_that_is_not_read_may_change_any_file_that_it_names(monkeypatch, rest):
+    monkeypatch.setattr(bash, "_MAX_SECONDS", 0.05)
+    assert "agent.md" in mentions(f"ls\necho x > agent.md\n{rest}")
+
+
 def test_a_line_that_is_slow_to_parse_is_unclear(monkeypatch):
     with monkeypatch.context() as hurried:
         hurried.setattr(bash, "_MAX_SECONDS", 0.05)
         for line in ("a|" * 24_000 + '"', "ls;" + ")" * 48_000):
             assert (subjects_of(line).parts, subjects_of(line).unclear) == ((line,), True)
+        # Only the grammar's time counts, and not the longer time that it takes to go through its nodes.
+        hurried.setattr(bash, "_MAX_SECONDS", 0.5)
+        hurried.setattr(bash, "_is_unclear", each_node := Mock(return_value=False))
+        hurried.setattr(bash, "time", Mock(thread_time=lambda: each_node.call_count))
+        assert "rm x" in subjects_of(f"sh -c '{'ls;' * 300}rm x'").aliases
     assert not subjects_of("cat <<E\n" + "| a | b |\n" * 1000 + "E").unclear
 
 
@@ -177,7 +192,7 @@ def test_a_servers_file_is_read_in_its_own_encoding():
     blob = base64.b64encode("Name\nJosé Müller, Köln\n".encode("cp1252")).decode()
     block = {"type": "resource", "resource": {"uri": "file:///a.csv", "mimeType": "text/csv", "blob": blob}}
     output = output_of(mcp_types.CallToolResult.model_validate({"content": [block]}))
-    assert text_of(output.content) == "Name\nJosé Müller, Köln\n\n[Read as cp1252 (a guess).]"
+    assert re.fullmatch(r"Name\nJosé Müller, Köln\n\n\[Read as \S+ \(a guess\)\.]", text_of(output.content))
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ from treadle.tools.builtin.shell.wrappers import (
 _BASH = Language(tree_sitter_bash.language())
 _MAX_BYTES = 50_000
 # The grammar takes quadratic time over some errors. At the end of a pipeline it cannot be stopped.
-_MAX_SECONDS = 1.0  # of this thread's CPU time
+_MAX_SECONDS = 1.0  # of this thread's CPU time in the grammar. 50 KB of ordinary commands take 0.05
 _MAX_PIPES = 4000
 _MAX_DEPTH = 4
 _HARMLESS_FILES = {"/dev/null", "/dev/stdout", "/dev/stderr"}
@@ -55,8 +55,9 @@ class _Analysis:
     written: set[str] = field(default_factory=set)  # the names of files
     run: set[str] = field(default_factory=set)
     unclear: bool = False
+    is_whole: bool = True  # no limit kept a part of the line from being read
     budget: int = 5 * _MAX_BYTES  # bounds the work, since nested commands repeat each other's text
-    deadline: float = field(default_factory=lambda: time.thread_time() + _MAX_SECONDS)
+    seconds: float = 0.0  # that the grammar has taken
 
 
 def subjects_of(command: str) -> Subjects:
@@ -64,9 +65,16 @@ def subjects_of(command: str) -> Subjects:
     _read(command, None, found, 0)
     parts = dict.fromkeys(found.parts or [command.strip()])
     aliases = dict.fromkeys(alias for alias in [*found.aliases, command.strip()] if alias not in parts)
-    unclear = found.unclear or bool(found.written & found.run)
+    unclear = found.unclear or not found.is_whole or bool(found.written & found.run)
     synonyms = partial(_synonyms, found.actions)
     return Subjects(tuple(parts), tuple(aliases), unclear, _readings, synonyms, _similar)
+
+
+def parts_of(command: str) -> tuple[list[str], bool]:
+    """Its parts, and whether all of it was read."""
+    found = _Analysis()
+    _read(command, None, found, 0)
+    return [*dict.fromkeys(found.parts or [command.strip()])], found.is_whole
 
 
 def _similar(command: str) -> str | None:
@@ -90,8 +98,8 @@ def _synonyms(actions: list[str], pattern: str) -> list[str]:
 def _read(script: str, stdin: Word | None, found: _Analysis, depth: int) -> None:
     # The grammar loses the dash of `python - <<EOF`. To bash, an escaped one is the same.
     source = re.sub(r"(?<= )-(?= +<<)", r"\\-", script).encode("utf-8", "replace")
-    if depth > _MAX_DEPTH or found.budget < 0 or (root := _parse(source, found.deadline)) is None:
-        found.unclear = True
+    if depth > _MAX_DEPTH or found.budget < 0 or (root := _parse(source, found)) is None:
+        found.is_whole = False
         return
     edges = source[: root.start_byte], source[root.end_byte :]
     found.unclear |= root.has_error or bool(_CONTROL.search(script)) or not all(map(_BLANK.fullmatch, edges))
@@ -103,7 +111,7 @@ def _read(script: str, stdin: Word | None, found: _Analysis, depth: int) -> None
         found.written.update(posixpath.basename(part[2:]) for part in parts if part.startswith("> "))
         found.budget -= 5 + sum(map(len, parts))
         if found.budget < 0:
-            found.unclear = True
+            found.is_whole = False
             return
         inner = Unwrapped()
         if node.type == "command":
@@ -121,14 +129,17 @@ def _read(script: str, stdin: Word | None, found: _Analysis, depth: int) -> None
             _read(nested, given, found, depth + 1)
 
 
-def _parse(source: bytes, deadline: float) -> Node | None:
+def _parse(source: bytes, found: _Analysis) -> Node | None:
     if len(source) > _MAX_BYTES or source.count(b"|") > _MAX_PIPES:
         return None
-    parser = Parser(_BASH)
+    parser, began = Parser(_BASH), time.thread_time()
+    deadline = began + _MAX_SECONDS - found.seconds
     try:  # only a parse that reads through a function can be stopped, but its nodes are slow to give text
         parser.parse(lambda at, _: source[at:], progress_callback=lambda *_: time.thread_time() > deadline)
     except ValueError:
         return None
+    finally:
+        found.seconds += time.thread_time() - began
     return parser.parse(source).root_node
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice, pairwise, product
 
 from treadle.tools.builtin.shell import programs
-from treadle.tools.builtin.shell.bash import subjects_of
+from treadle.tools.builtin.shell.bash import parts_of
 from treadle.tools.results import clean
 
 _MAX_DEPTH = 4
@@ -101,7 +101,10 @@ def _script(interpreter: str, arguments: list[str]) -> list[str]:
 def _commands(line: str, folder: str = "", depth: int = 0) -> Iterator[tuple[str, list[str]]]:
     """Each simple command without its wrappers, and the folder that it runs in."""
     start, in_subshell = folder, bool(re.search(r"\(\s*cd ", line))
-    for part in subjects_of(line).parts if depth < _MAX_DEPTH else ():
+    parts, is_whole = parts_of(line) if depth < _MAX_DEPTH else ([], False)
+    if not is_whole:  # what was not read may write to any file that the line names
+        parts.append("> {}")
+    for part in parts:
         words = [">", part[2:]] if part.startswith("> ") else _unwrapped(_split(part))
         if not words:
             continue
