@@ -7,9 +7,11 @@ import os
 import re
 import shutil
 import socket
+import ssl
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import AsyncMock, Mock
 from urllib.parse import quote
 
 import pytest
@@ -24,7 +26,7 @@ from treadle import events as e
 from treadle.core.messages import text_of
 from treadle.core.sandbox import host_of
 from treadle.testing import ScriptedModel, call
-from treadle.tools.sandbox import routes
+from treadle.tools.sandbox import proxy, routes
 from treadle.tools.sandbox.credentials import Credentials
 from treadle.tools.sandbox.options import sandbox_of
 
@@ -126,6 +128,18 @@ async def test_a_request_cannot_name_another_host_than_its_tunnel(credential):
     assert "the TLS handshake names localhost" in sni
     assert ("Host header names localhost" in header, len(warnings)) == (credential, 1 + credential)
     assert api.requests == []
+
+
+async def test_a_handshake_name_that_is_not_ascii_is_refused_without_a_traceback(monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", hook := (printed := []).append)
+    context, hello = ssl.create_default_context(), ssl.MemoryBIO()
+    with pytest.raises(ssl.SSLWantReadError):
+        context.wrap_bio(ssl.MemoryBIO(), hello, server_hostname="cafe.test").do_handshake()
+    client = Mock(buffer=(data := hello.read().replace(b"cafe.test", b"caf\xe9.test")))
+    client.receive = AsyncMock(return_value=data)
+    with pytest.raises(routes.Refused, match=r"xe9\.test.*it is not a host"):
+        await proxy._starts_tls(client, [host_of("cafe.test:443")])
+    assert (printed, sys.unraisablehook) == ([], hook)
 
 
 async def test_a_host_that_echoes_a_credential_does_not_hand_it_over():

@@ -3,7 +3,10 @@
 import os
 import re
 import ssl
-from contextlib import suppress
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from pathlib import Path
@@ -26,6 +29,7 @@ HANDSHAKE = b"\x16"  # the first byte that a TLS client sends
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 _PEM = serialization.Encoding.PEM
+_HOOK_LOCK = threading.Lock()
 
 
 def authority_files() -> tuple[Path, ...]:
@@ -116,9 +120,28 @@ async def server_name(client: BufferedByteStream) -> str | None:
         incoming.write(data := await client.receive(1 << 20))
         read += data
         try:
-            handshake.do_handshake()
+            with _catching_odd_names(names):
+                handshake.do_handshake()
         except ssl.SSLError as error:  # it has no certificate, so it fails once it has read the name
             if not (names or (isinstance(error, ssl.SSLWantReadError) and len(read) < 65536)):
                 raise
     client.feed_data(read)
     return names[0]
+
+
+@contextmanager
+def _catching_odd_names(names: list[str | None]) -> Iterator[None]:
+    """`ssl` gives a name that is not ASCII only to the process's hook, which prints a traceback."""
+
+    def hook(fault: "sys.UnraisableHookArgs") -> None:
+        if isinstance(fault.exc_value, UnicodeDecodeError) and threading.get_ident() == thread:
+            names.append(fault.exc_value.object.decode("ascii", "backslashreplace"))
+        else:
+            usual(fault)
+
+    with _HOOK_LOCK:
+        thread, usual, sys.unraisablehook = threading.get_ident(), sys.unraisablehook, hook
+        try:
+            yield
+        finally:
+            sys.unraisablehook = usual
