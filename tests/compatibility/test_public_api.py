@@ -4,6 +4,7 @@ To add to it: python tests/compatibility/test_public_api.py
 """
 
 import inspect
+import re
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -19,6 +20,7 @@ from treadle.config.keys import KEYS
 from treadle.core.outcomes import Awaited, Origin
 from treadle.core.ports.store import Memory
 from treadle.models.profiles import Profile
+from treadle.models.providers import PROVIDERS
 from treadle.runtime.launch import StartOptions
 from treadle.testing.evals import cases, results
 from treadle.tools import control
@@ -47,6 +49,11 @@ NOT_PROMISED = {
     "treadle.testing.Evaluation": "comparison rows summary",
     "treadle.testing.Evaluation.cases": "count score scored",
 }
+# Environment variables that have no prefix of ours, and are not a provider's key or address.
+OTHERS_VARIABLES = """
+    ANTHROPIC_VERTEX_PROJECT_ID GOOGLE_CLOUD_PROJECT GOOGLE_GENAI_API_VERSION NO_COLOR OPENAI_API_VERSION
+    SLACK_API_URL SSL_CERT_DIR SSL_CERT_FILE
+"""
 # Each passes its `**options` on to the other.
 FORWARDS = {
     treadle.testing.assert_passes: treadle.testing.evaluate,
@@ -174,8 +181,23 @@ def files():
     yield from (f"cases.yaml expect: {key}" for key in cases.Expect.__struct_fields__)
 
 
+@cache
+def strings_in_source():
+    """Those that could name an environment variable."""
+    sources = (file.read_text("utf-8") for file in Path(treadle.__file__).parent.rglob("*.py"))
+    return {name for source in sources for name in re.findall(r'"([A-Z_]+)"', source)}
+
+
+def variables():
+    """Treadle's own, whether it reads them or gives them to a command, and those of others that it reads."""
+    others = OTHERS_VARIABLES.split()
+    names = {each for each in strings_in_source() if each.startswith("TREADLE_") or each in others}
+    names |= {name for each in PROVIDERS.values() for name in (*each.keys, *each.addresses)}
+    return (f"variable {name}{'*' * name.endswith('_')}" for name in names)
+
+
 def facts():
-    return {*python(), *commands(), *routes(), *files()}
+    return {*python(), *commands(), *routes(), *files(), *variables()}
 
 
 def released():
@@ -190,17 +212,19 @@ def test_nothing_becomes_public_by_accident():
     assert sorted(facts() - released()) == []
 
 
-def test_the_loss_of_an_option_a_flag_or_a_key_is_noticed(monkeypatch):
+def test_the_loss_of_an_option_a_flag_a_key_or_a_variable_is_noticed(monkeypatch):
     run = main.get_command(click.Context(main), "run")
     monkeypatch.setattr(run, "params", [each for each in run.params if "--dry-run" not in each.opts])
     monkeypatch.delitem(StartOptions.__annotations__, "run_id")
     monkeypatch.delitem(KEYS, "guard")
+    monkeypatch.setitem(globals(), "strings_in_source", (strings_in_source() - {"TREADLE_URL"}).copy)
     assert released() - facts() == {
         "$ treadle run --dry-run",
         "agent.md guard",
         "async treadle.Agent.run(run_id, optional)",
         "treadle.Agent.run_sync(run_id, optional)",
         "treadle.Agent.stream(run_id, optional)",
+        "variable TREADLE_URL",
     }
 
 

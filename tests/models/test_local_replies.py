@@ -202,6 +202,12 @@ def test_there_is_a_thread_for_each_physical_core_within_the_quota(
     assert cores(tmp_path) == threads
 
 
+@pytest.mark.parametrize("pieces", [[" \n" * 100_000], [" \n"] * 100_000], ids=["at once", "streamed"])
+def test_any_number_of_blanks_may_come_before_a_reply(pieces):
+    assert read([*pieces, "Hello."]) == ["Hello."]
+    assert read([*pieces, BODY]) == [("add", '{"a":1}')]
+
+
 @pytest.mark.parametrize("arguments", ['{"a": "add"}', '{"a": "f(x["b"])"}'])
 def test_the_model_reads_its_call_as_it_wrote_it_even_if_that_was_malformed(arguments):
     written = f'<tool_call>\n{{"name": "add", "arguments": {arguments}}}\n</tool_call>'

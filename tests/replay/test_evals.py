@@ -1,5 +1,6 @@
 import runpy
 from itertools import combinations, product
+from statistics import NormalDist
 
 import pydantic
 import pytest
@@ -7,6 +8,7 @@ from support.wire import Wire, call, calls, error, say
 
 from treadle import Agent, ConfigError, Limits, Runs, export, tool
 from treadle.testing import ScriptedModel, Trace, assert_passes, evaluate, replay
+from treadle.testing.evals import scoring
 from treadle.testing.evals.results import Attempt, CaseResult, Evaluation, percents
 from treadle.testing.evals.statistics import p_value, wilson
 
@@ -125,6 +127,20 @@ def test_the_statistics_agree_with_published_values_and_with_counting():
     deals = [[sum(n < a for n in at) for at in combinations(range(a + b), x + y)] for (x, a), (y, b) in pairs]
     totals = [sum(deal) for deal in product(*deals)]
     assert p_value(pairs) == pytest.approx(2 * sum(total >= 9 for total in totals) / len(totals))
+
+
+def test_the_p_value_of_100_cases_with_400_repeats_is_near_the_normal_one():
+    # Each case has 400 passes in 800 attempts, and the first side has 100 more than its half in all.
+    spread = (100 * 400**4 / (800**2 * 799)) ** 0.5
+    normal = 2 * NormalDist().cdf(-99.5 / spread)
+    assert p_value([((201, 400), (199, 400))] * 100) == pytest.approx(normal, rel=1e-3)
+
+
+def test_an_expected_call_may_move_each_of_1200_others_to_find_its_own(monkeypatch):
+    # Number n fits the calls n and n + 1, and the two that come last fit only the first call.
+    monkeypatch.setattr(scoring, "_is", lambda fits, call: call in fits)
+    expected = [*((n, n + 1) for n in range(1200)), (0,), (0, 0)]
+    assert scoring._missing(expected, range(1201)) == [(0, 0)]
 
 
 async def test_going_on_counts_what_the_other_side_has_spent(use_wire):

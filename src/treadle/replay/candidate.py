@@ -101,9 +101,8 @@ class Candidate:
         # Which files define the agent depends on the workspace as it was, so that part is as recorded.
         today = await self.effects.gate(call, protect=self._live)
         cause = recorded.cause if isinstance(recorded, Gated) else None
-        is_guarded = cause == "workspace" and any(
-            agent.guard for agent in self.agents
-        )  # by the store's marks
+        # So is what other runs had left in it, which the store of that day knew.
+        is_guarded = cause == "workspace" and any(agent.guard for agent in self.agents)
         if recorded and (is_guarded or (cause == "definition" and not self._live)):
             return recorded if isinstance(today, Gated) and today.verdict != "deny" else today
         return recorded if recorded and not self._live and self._cannot_tell(call, recorded, today) else today

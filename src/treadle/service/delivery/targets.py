@@ -153,12 +153,16 @@ def _write_files(folder: Path, files: dict[str, bytes]) -> None:
 
 async def _run(target: ToCommand, message: Message) -> None:
     delivery, text = message.delivery, formatting.text(message.fields)
-    names = {"RUN": delivery.run, "AGENT": delivery.agent, "DELIVERY": delivery.id, "TYPE": delivery.type}
+    env = {
+        "TREADLE_RUN": delivery.run,
+        "TREADLE_AGENT": delivery.agent,
+        "TREADLE_DELIVERY": delivery.id,
+        "TREADLE_TYPE": delivery.type,
+    }
     with ExitStack() as stack:
         if message.files:
-            names["ATTACHMENTS"] = stack.enter_context(TemporaryDirectory())
-            await in_thread(_write_files, Path(names["ATTACHMENTS"]), message.files)
-        env = {f"TREADLE_{name}": value for name, value in names.items()}
+            env["TREADLE_ATTACHMENTS"] = folder = stack.enter_context(TemporaryDirectory())
+            await in_thread(_write_files, Path(folder), message.files)
         code, output = await run_command(
             target.command, message.folder, _COMMAND_TIME, stdin=text.encode(), env=env, limit=2000
         )
