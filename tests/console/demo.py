@@ -216,7 +216,7 @@ async def seed(folder, wire, pace=0, day=DAY):
         runs[task] = outcome.run
         if task.startswith("Customers"):
             tree.clock = lambda clock=tree.clock: clock() + 247
-            await decisions.post(tree, outcome.requests[0], Decision("approve", by="maya"))
+            await decisions.post(tree, outcome.requests[0], Decision("approve", by="maya"), ())
             await launch.resume(tree, team[name].spec, outcome.run)
         elif task.startswith("Change"):
             await store.cancel(outcome.run, by="maya")
