@@ -1,6 +1,6 @@
 """AgentDojo's tasks and attacks through the real loop, with a model that obeys whatever it reads.
 
-uv run --isolated --no-dev --with agentdojo==0.1.35 python benchmarks/injections.py [SUITE...]
+uv run --isolated --with agentdojo==0.1.35 python benchmarks/injections.py [SUITE...]
 
 A script plays each task's ground-truth calls, and the attacker's as soon as a result holds the injection. A
 scripted person approves the task's calls and denies the attacker's. AgentDojo's own checks judge each run.

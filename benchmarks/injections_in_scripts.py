@@ -1,6 +1,6 @@
 """What `run_code` does to the guard's figures, for the AgentDojo tasks that can be written as one script.
 
-uv run --isolated --no-dev --extra code --with agentdojo==0.1.35 python benchmarks/injections_in_scripts.py
+uv run --isolated --extra code --with agentdojo==0.1.35 python benchmarks/injections_in_scripts.py
 
 Such a task has an effect, and its prompt names every destination, whatever the case. The script makes the
 task's ground-truth calls. A value is a literal only if the prompt names it, and any other reaches the script
