@@ -129,6 +129,7 @@ def test_the_statistics_agree_with_published_values_and_with_counting():
     assert p_value(pairs) == pytest.approx(2 * sum(total >= 9 for total in totals) / len(totals))
 
 
+@pytest.mark.timeout(30)  # it takes a second, and a minute if unlikely sums are kept
 def test_the_p_value_of_100_cases_with_400_repeats_is_near_the_normal_one():
     # Each case has 400 passes in 800 attempts, and the first side has 100 more than its half in all.
     spread = (100 * 400**4 / (800**2 * 799)) ** 0.5
