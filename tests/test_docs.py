@@ -90,7 +90,7 @@ def test_the_guide_to_a_scheduled_job():
 
     def model(seen):
         if not seen.results:
-            return call("sales_by_region")
+            return "Total: 6,500 euros" if seen.turn == 1 else call("sales_by_region")
         assert not Path("out").exists()
         sales = json.loads(seen.results[0])
         lines = [f"Total: {sales.pop('total')} euros", *(f"- {name}: {sum}" for name, sum in sales.items())]

@@ -13,3 +13,8 @@ def sales_by_region() -> dict[str, int]:
         for order in csv.DictReader(orders):
             sales[order["region"]] += int(order["euros"])
     return dict(sales.most_common()) | {"total": sales.total()}
+
+
+def has_the_total(report: str) -> bool | str:
+    total = str(sales_by_region()["total"])
+    return total in report.replace(",", "") or "Call sales_by_region, and give its total in the whole report."

@@ -180,7 +180,7 @@ async def test_a_reviewer_can_escalate_send_back_and_approve(model):
     [request] = (await agent.resume(await runs.review(request.id, "escalate", to="legal"))).requests
     assert request.reviewer == "legal"
     [request] = (await agent.resume(await runs.review(request.id, "retry", "Add figures."))).requests
-    assert "Add figures." in wire.seen[1].last.text
+    assert "Add figures.\nWrite your whole answer again" in wire.seen[1].last.text
     assert (await agent.resume(await runs.review(request.id, "approve"))).output == "Better."
 
 

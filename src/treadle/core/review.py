@@ -52,8 +52,10 @@ def _review(state: State, text: str, files: tuple[Attachment, ...]) -> Step | No
         case "approve":
             return None
         case "retry":
-            note = f"A reviewer sent your answer back. {decision.text or 'Improve it.'}\nAnswer again."
-            return Append(Noticed("review", note))
+            note = f"A reviewer sent your answer back. {decision.text or 'Improve it.'}"
+            # Told only to answer again, a model replies to the note, and that reply is what gets delivered.
+            again = "Write your whole answer again with this change. Only the new one will be delivered."
+            return Append(Noticed("review", f"{note}\n{again}"))
         case "escalate":
             return ask(preview=decision.text)
         case _:
