@@ -145,7 +145,8 @@ def expand(value: Any, *, lenient: bool) -> Any:
             return reference.text
         found = from_environment(name, reference.default)
         if found is None and not lenient:
-            raise ConfigError(f"{name} is not set. Set it, or give a default: ${{{name}:-value}}.")
+            hint = f"If it is no secret, you can give a default: ${{{name}:-value}}."
+            raise ConfigError(f"{name} is not set. Set it in the environment. {hint}")
         return reference.text if found is None else found
 
     if isinstance(value, dict):
