@@ -67,6 +67,13 @@ async def test_a_program_waits_for_the_messages_that_a_service_has_queued(wire):
     assert [seen.said[-1] for seen in wire.seen] == ["A", "B", "C"]
 
 
+async def test_one_conversations_messages_count_against_the_queue(wire):
+    agent = Agent(rate={"queued": 3})
+    http, message = front(agent), {"agent": "agent", "prompt": "Hello.", "conversation": "c"}
+    replies = [await http.post("/api/runs", json=message) for _ in range(5)]
+    assert [reply.status_code for reply in replies] == [202, 202, 202, 429, 429]
+
+
 async def test_a_cancel_also_stops_the_queued_messages(wire):
     agent, entered, _ = with_a_held_call()
     async with Service([agent]) as service:

@@ -26,7 +26,7 @@ from treadle.runtime.prompts import Prompt, content_of
 from treadle.service import daily_cost, logs
 from treadle.service.context import ServiceContext
 from treadle.service.errors import Conflict, Rejected
-from treadle.stores import codec, journal
+from treadle.stores import codec, journal, queued_messages
 from treadle.stores.database import Connection
 from treadle.stores.journal import JournalEntry
 from treadle.stores.service import admissions
@@ -152,14 +152,17 @@ def _check_rate(service: ServiceContext, connection: Connection, rate: Rate, adm
     if rate.runs is not None and (oldest := admissions.nth_latest(connection, agent, since, rate.runs)):
         raise Rejected(f"Agent {agent} is at its rate: {rate.runs} in {rate.per:g} seconds.", oldest - since)
     if not _has_free_place(service, connection, rate, agent):
-        raise Rejected(f"The queue of agent {agent} is full, at {rate.queued} unfinished runs.", 30)
+        raise Rejected(
+            f"The queue of agent {agent} is full, at {rate.queued} unfinished runs and messages.", 30
+        )
 
 
 def _has_free_place(service: ServiceContext, connection: Connection, rate: Rate, agent: str) -> bool:
     """Counting the queue is slow, so a count is reused for 1 s, until half of the free places are taken."""
     places, until = service.free_places.get(agent, (0, 0.0))
     if places <= 0 or until < time.monotonic():
-        free = rate.queued - admissions.unfinished(connection, agent)
+        taken = admissions.unfinished(connection, agent) + queued_messages.count_waiting(connection, agent)
+        free = rate.queued - taken
         places, until = (free + 1) // 2, time.monotonic() + 1
     service.free_places[agent] = places - 1, until
     return places > 0

@@ -45,6 +45,11 @@ def any_waiting(connection: Connection, run: str) -> bool:
     return connection.has("queued_messages") and bool(connection.run(f"SELECT 1 {_WAITING} LIMIT 1", run))
 
 
+def count_waiting(connection: Connection, agent: str) -> int:
+    sql = "SELECT count(*) FROM queued_messages CROSS JOIN runs WHERE after IS NULL AND runs.id = run"
+    return int(connection.run(f"{sql} AND agent || '' = ?", agent)[0][0])
+
+
 def part_of(connection: Connection, run: str, id: str) -> Part | None:
     """None while the message waits. One that began its run has no row."""
     rows = connection.run("SELECT place, after FROM queued_messages WHERE run = ? AND id = ?", run, id)
