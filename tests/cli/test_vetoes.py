@@ -48,7 +48,7 @@ def test_a_call_whose_result_was_withheld_is_shown_to_have_run():
     outcome = run("hello", call("look"), "Nothing.")
     assert "← look ran, result withheld" in treadle("show", outcome.run).stdout
     assert "Result withheld" in treadle("show", outcome.run, "--html").stdout
-    assert Trace.of(outcome).assert_called("look").withheld
+    assert Trace.of(outcome).assert_called("look").blocked
 
 
 def test_check_lists_the_middleware():
