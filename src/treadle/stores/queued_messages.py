@@ -11,6 +11,7 @@ from treadle.stores import codec
 from treadle.stores.database import Connection
 
 _WAITING = "FROM queued_messages WHERE run = ? AND after IS NULL"
+WAITING_WITH_RUNS = "FROM queued_messages CROSS JOIN runs WHERE after IS NULL AND runs.id = run"
 
 
 class Part(NamedTuple):
@@ -46,8 +47,7 @@ def any_waiting(connection: Connection, run: str) -> bool:
 
 
 def count_waiting(connection: Connection, agent: str) -> int:
-    sql = "SELECT count(*) FROM queued_messages CROSS JOIN runs WHERE after IS NULL AND runs.id = run"
-    return int(connection.run(f"{sql} AND agent || '' = ?", agent)[0][0])
+    return int(connection.run(f"SELECT count(*) {WAITING_WITH_RUNS} AND agent || '' = ?", agent)[0][0])
 
 
 def part_of(connection: Connection, run: str, id: str) -> Part | None:

@@ -71,7 +71,7 @@ def queue_message(connection: Connection, leases: Leases, admission: Admission, 
 def with_next_message(connection: Connection, leases: Leases, agents: Sequence[str]) -> list[str]:
     """The runs of these agents that are free for a message that is queued."""
     sql = (
-        "SELECT DISTINCT run FROM queued_messages CROSS JOIN runs WHERE after IS NULL AND runs.id = run"
+        f"SELECT DISTINCT run {queued_messages.WAITING_WITH_RUNS}"
         f" AND outcome || '' <> 'running' AND agent || '' IN {placeholders(agents)}"
     )
     found = connection.run(sql, *agents) if agents else []
