@@ -96,6 +96,13 @@ def lock_run(connection: Connection, run: str) -> bool:
     return bool(connection.run("UPDATE runs SET seq = seq WHERE id = ? RETURNING 1", run))
 
 
+def count_post(connection: Connection, run: str) -> tuple[int, int]:
+    """The next number for what is posted to a run, and the length of its journal."""
+    sql = "UPDATE runs SET posted = posted + 1 WHERE id = ? RETURNING posted, seq"
+    [(number, length)] = connection.run(sql, run)
+    return number, length
+
+
 def placeholders(values: Sequence[object]) -> str:
     """The parameter list for `IN`."""
     return f"({', '.join('?' * len(values))})"

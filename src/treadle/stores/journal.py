@@ -22,7 +22,7 @@ from treadle.stores import (
     spend,
 )
 from treadle.stores.codec import Packed
-from treadle.stores.database import Connection, Leases, lock_run
+from treadle.stores.database import Connection, Leases, count_post, lock_run
 
 RUNNING = "running"  # the outcome column of a run that has none
 
@@ -148,9 +148,7 @@ def post(connection: Connection, mail: Mapping[str, Event]) -> dict[str, int]:
             requests.decide(connection, run, event)
         elif isinstance(event, CancelRequested):  # it also stops the messages that were sent before it
             queued_messages.release(connection, run)
-        [(ids[run],)] = connection.run(
-            "UPDATE runs SET posted = posted + 1 WHERE id = ? RETURNING posted", run
-        )
+        ids[run], _ = count_post(connection, run)
         # Whole, since a blob would outlast the mail, with text that middleware has yet to mask.
         body = codec.encode([event])
         connection.run("INSERT INTO mail VALUES (?, ?, ?, ?)", run, ids[run], FORMAT, body)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from treadle.core.events import FORMAT, Event
 from treadle.stores import codec
-from treadle.stores.database import Connection
+from treadle.stores.database import Connection, count_post
 
 _WAITING = "FROM queued_messages WHERE run = ? AND after IS NULL"
 WAITING_WITH_RUNS = "FROM queued_messages CROSS JOIN runs WHERE after IS NULL AND runs.id = run"
@@ -24,7 +24,7 @@ class Part(NamedTuple):
 def add(connection: Connection, run: str, id: str, message: Event) -> None:
     """The caller has locked the run."""
     codec.check_run(connection, run)
-    [(place,)] = connection.run("UPDATE runs SET posted = posted + 1 WHERE id = ? RETURNING posted", run)
+    place, _ = count_post(connection, run)
     body = codec.save(connection, run, [message])
     connection.run("INSERT INTO queued_messages VALUES (?, ?, ?, ?, ?, NULL)", run, place, id, FORMAT, body)
 
@@ -34,9 +34,7 @@ def release(connection: Connection, run: str, most: int = 2**62) -> None:
     for place, format, body in connection.run(
         f"SELECT place, format, body {_WAITING} ORDER BY place LIMIT ?", run, most
     ):
-        [(id, length)] = connection.run(
-            "UPDATE runs SET posted = posted + 1 WHERE id = ? RETURNING posted, seq", run
-        )
+        id, length = count_post(connection, run)
         connection.run("INSERT INTO mail VALUES (?, ?, ?, ?)", run, id, format, body)
         sql = "UPDATE queued_messages SET body = NULL, after = ? WHERE run = ? AND place = ?"
         connection.run(sql, length, run, place)
