@@ -360,6 +360,13 @@ async def test_a_preview_is_a_diff_and_changes_nothing(files, root):
     assert ((root / "a").read_text(), os.listdir(root)) == (text, ["a"])
 
 
+@pytest.mark.parametrize(("lines", "is_compared"), [(12_000, True), (12_001, False)])
+def test_a_change_too_large_to_compare_is_shown_as_replaced(tmp_path, lines, is_compared):
+    before = "".join(f"{n}\n" for n in range(lines))
+    after = "".join(f"{n}\n" for n in range(1, 3001))
+    assert ("\n+1\n" not in Change(tmp_path / "a", "a", before, after).diff()) == is_compared
+
+
 texts = st.lists(st.sampled_from(["a\n", "b\n", "c\n" * 8, "@@ -1\n", "d"]), min_size=1).map("".join)
 
 

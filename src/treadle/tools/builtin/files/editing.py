@@ -16,6 +16,7 @@ from treadle.util.files import held_folder, save
 
 _MAX_BYTES = 10_000_000
 _MAX_COMPARED = 3000  # lines; comparing them can take quadratic time
+_MAX_PAIRS = 36_000_000  # old lines times new lines
 _CONTEXT = 3
 _UTF8 = Encoding("utf-8")
 
@@ -174,7 +175,7 @@ def _edits(old: list[str], new: list[str]) -> list[_Edit]:
     head = _common_prefix(old, new)
     tail = _common_prefix(old[head:][::-1], new[head:][::-1])
     old, new = old[head : len(old) - tail], new[head : len(new) - tail]
-    if min(len(old), len(new)) > _MAX_COMPARED or len(old) * len(new) > 4 * _MAX_COMPARED**2:
+    if min(len(old), len(new)) > _MAX_COMPARED or len(old) * len(new) > _MAX_PAIRS:
         return [(head, head + len(old), head, head + len(new))]
     found = SequenceMatcher(None, old, new).get_opcodes()
     return [(head + a, head + b, head + c, head + d) for kind, a, b, c, d in found if kind != "equal"]
