@@ -181,6 +181,13 @@ def test_a_misspelt_field_inside_an_argument_is_refused_and_not_left_to_its_defa
     assert fault in str(raised.value)
 
 
+def test_a_tool_with_no_parameters_asks_for_empty_arguments():
+    def sales(context: Context): ...
+
+    with pytest.raises(ToolError, match=r"Call it again with empty arguments: \{\}"):
+        as_tool(sales).validate({"date": "today"})
+
+
 async def test_a_context_is_filled_in_and_the_model_cannot_see_or_set_it():
     def who(context: Context, greeting: str):
         return f"{greeting} {context}"

@@ -51,7 +51,9 @@ class Signature(msgspec.Struct, frozen=True):
                 problems.append(f"'{name}': {problem}{'' if problem.endswith('?') else '.'}")
         if problems:
             takes = ", ".join(self.validators) or "no arguments"
-            advice = "Do not answer yet. Call it again with corrected arguments."
+            # A small model takes "corrected" to mean that it must pass something.
+            wanted = "corrected arguments" if self.validators else "empty arguments: {}"
+            advice = f"Do not answer yet. Call it again with {wanted}."
             raise ToolError(
                 f"Invalid arguments. {' '.join(problems[:10])} This tool takes: {takes}.\n{advice}"
             )
