@@ -4,7 +4,7 @@ There are two stores. A short run is a prompt and an answer. A longer one also h
 result of 200 words: nine in ten are drawn by Zipf's law from 50,000 made-up words, and the rest are numbers
 that seldom repeat. With the URL of an empty PostgreSQL database, the stores are made there, one at a time.
 
-The scan is how Treadle searched before it had an index. Each round times it once and the index once.
+Each round times a scan of every journal once, and the index once.
 """
 
 import asyncio
