@@ -143,7 +143,7 @@ def test_the_guide_from_a_bad_run_to_a_comparison_in_ci():
         return call("refund", order=order) if seen.turn == 2 else "You are refunded."
 
     follow("docs/guides/testing-and-evals.md", model)
-    assert Path("refunds.txt").read_text() == "B52\nA17\n"  # the bad run and the last test, and no eval
+    assert Path("refunds.txt").read_text() == "B52\nA17\nA17\n"  # two runs and the last test, and no eval
     assert ElementTree.parse("eval.xml").getroot().attrib == {"tests": "2", "failures": "0", "errors": "0"}
     links = re.findall(r'href="(\./eval-runs/.+?)"', Path("eval.html").read_text())
     assert len(set(links)) == 20 and all("Dry run" in Path(link).read_text() for link in links)
