@@ -67,7 +67,8 @@ def _pairs(results: dict[str, list[Row]]) -> str:
             failures = " to ".join(str(sum(not row["passed"] for row in rows)) for rows in (ours, theirs))
             extra = _mean([_tokens(a) - _tokens(b) for a, b in pairs], "+,.0f")
             p = p_value(((a["passed"], 1), (b["passed"], 1)) for a, b in pairs)
-            lines.append([name, failures, str(wins), str(losses), f"{p:.2f}", extra])
+            chance = "under 0.01" if p < 0.005 else f"{p:.2f}"
+            lines.append([name, failures, str(wins), str(losses), chance, extra])
     return _table(lines)
 
 
