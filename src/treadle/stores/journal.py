@@ -37,7 +37,10 @@ class JournalEntry(Struct, frozen=True):
 
 
 def encode_entry(events: Sequence[Event], summary: Summary) -> JournalEntry:
-    journalled, summed = codec.encode(events), codec.encode(summary)
+    return pack_entry(events, summary, codec.encode(events), codec.encode(summary))
+
+
+def pack_entry(events: Sequence[Event], summary: Summary, journalled: bytes, summed: bytes) -> JournalEntry:
     return JournalEntry(events, summary, codec.pack(journalled), pack_summary(summary, summed))
 
 

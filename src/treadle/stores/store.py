@@ -320,9 +320,7 @@ class SqlStore:
         journalled, summed = codec.encode(events), codec.encode(summary)
 
         def pack() -> JournalEntry:
-            return JournalEntry(
-                events, summary, codec.pack(journalled), journal.pack_summary(summary, summed)
-            )
+            return journal.pack_entry(events, summary, journalled, summed)
 
         if len(journalled) + len(summed) <= _QUICK:
             return pack(), True
